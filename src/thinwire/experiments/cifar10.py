@@ -18,8 +18,8 @@ from thinwire.runs.comparison.standings import mean_and_deviation
 
 DATA = "CIFAR-10's binary archive, cifar-10-binary.tar.gz, or npz files of its images and labels"
 WORKERS, BATCH, VALIDATION = 10, 64, 0.1
-SHORT_EPOCHS = 4
-POOL = 4  # the smaller forms average squares of this side, which leaves CIFAR-10 at 8 × 8
+# The smaller forms' epochs, and the side of the squares of pixels that they average.
+EPOCHS, POOL = {"reduced": 6, "quick": 4}, {"reduced": 2, "quick": 4}
 # The paper's Table 3: test accuracy at the best validation epoch.
 PUBLISHED = {"hes": 0.8342, "ef21-nsgdm": 0.8188, "econtrol": 0.7863, "ef21-sgd": 0.7830, "ef21-sgdm": 0.7626}
 
@@ -40,20 +40,20 @@ def _tuned(*rates: float, **settings: Any) -> dict[str, Any]:
 
 REDUCED: Methods = {
     "hes": {"start": "dense"},
-    "ef21-nsgdm": {"lr": [0.3, 1.0, 3.0]},
-    "econtrol": _tuned(0.1, 0.3, 1.0),
-    "ef21-sgd": _tuned(0.03, 0.1, 0.3),
-    "ef21-sgdm": _tuned(0.03, 0.1, 0.3),
-    "ef14": _tuned(0.1, 0.3, 1.0),
-    "choco-sgd": _tuned(0.03, 0.1, 0.3),
+    "ef21-nsgdm": {"lr": [1.0, 3.0, 10.0]},
+    "econtrol": _tuned(0.3, 1.0, 3.0),
+    "ef21-sgd": _tuned(0.1, 0.3, 1.0),
+    "ef21-sgdm": _tuned(0.3, 1.0, 3.0),
+    "ef14": _tuned(0.3, 1.0, 3.0),
+    "choco-sgd": _tuned(0.1, 0.3, 1.0),
     # It draws four batches in a step, so this gives it the others' steps and samples.
-    "neolithic": _tuned(0.1, 0.3, 1.0, batch=BATCH // 4, epochs=SHORT_EPOCHS / 4),
-    "sync-sgd": _tuned(0.03, 0.1, 0.3, momentum=0.9),
-    "async-sgd": _tuned(0.003, 0.01, 0.03),
-    "fedavg": _tuned(0.03, 0.1, 0.3),
+    "neolithic": _tuned(0.3, 1.0, 3.0, batch=BATCH // 4, epochs=EPOCHS["reduced"] / 4),
+    "sync-sgd": _tuned(0.1, 0.3, 1.0, momentum=0.9),
+    "async-sgd": _tuned(0.03, 0.1, 0.3),
+    "fedavg": _tuned(0.1, 0.3, 1.0),
     "diloco": _tuned(0.001, 0.003, 0.01),
 }
-# The paper's five methods, at the step sizes that the reduced form's search chose for Top-10%.
+# The paper's five methods, at the step sizes that such a search chooses at the quick form's size.
 QUICK: Methods = {
     "hes": {"start": "dense"},
     "ef21-nsgdm": {"lr": 3.0},
@@ -75,17 +75,13 @@ def design(form: Size, data: tuple[str, ...]) -> Experiment:
             "compressor": "topk:0.1:exact:tensor",
             "log_every": math.ceil(rows / WORKERS / BATCH),
         }
-    elif form == "reduced":
-        methods = REDUCED
-        how = f"The small CNN on images of a quarter of the side for {SHORT_EPOCHS} epochs, with all but hes tuned"
-        settings |= {"epochs": SHORT_EPOCHS, "vary": {"compressor": ["topk:0.1", "topk:0.01"]}}
     else:
-        methods, how = (
-            QUICK,
-            f"The small CNN on images of a quarter of the side for {SHORT_EPOCHS} epochs, with Top-10%",
-        )
-        settings |= {"epochs": SHORT_EPOCHS}
-    problem = partial(_network, data, form == "paper")
+        methods, rest = (REDUCED, "all but hes tuned") if form == "reduced" else (QUICK, "Top-10%")
+        how = f"The small CNN on images of 1/{POOL[form]} of the side for {EPOCHS[form]} epochs, with {rest}"
+        settings["epochs"] = EPOCHS[form]
+        if form == "reduced":
+            settings["vary"] = {"compressor": ["topk:0.1", "topk:0.01"]}
+    problem = partial(_network, data, form)
     set_up = (
         f"{how}. {rows:,} training and {len(test.y):,} test images; {WORKERS} workers with batches of {BATCH}, "
         "and half of the images dealt out by label."
@@ -94,12 +90,13 @@ def design(form: Size, data: tuple[str, ...]) -> Experiment:
     return Experiment(set_up, [study], findings)
 
 
-def _network(data: tuple[str, ...], full: bool, testing: bool, seed: int) -> Network:
+def _network(data: tuple[str, ...], form: Size, testing: bool, seed: int) -> Network:
     loaded, test = images(data)
     (X, y), prepare, classes = test if testing else loaded.train, loaded.features.prepare, loaded.target.classes
-    if full:
+    if form == "paper":
         return Network(build("resnet18", X.shape[1:], len(classes or ()), seed), X, y, prepare=prepare)
-    pooled = torch.cat([avg_pool2d(prepare(block), POOL, ceil_mode=True) for block in torch.from_numpy(X).split(1024)])
+    blocks = torch.from_numpy(X).split(1024)
+    pooled = torch.cat([avg_pool2d(prepare(block), POOL[form], ceil_mode=True) for block in blocks])
     return Network(build("cnn", pooled.shape[1:], len(classes or ()), seed), pooled, y)
 
 
