@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from thinwire.options import Options
 
 # What a method asks of its oracle, beyond one gradient at the current point:
-# a Hessian product there; gradients elsewhere on the same batch; more batches; the whole shards; or gradients
-# at the workers' own models alone, with x left behind until it is read.
-Need = Literal["product", "other-point", "more-batches", "shards", "own-models"]
+# a Hessian product there; gradients elsewhere on the same batch; more batches; the whole shards; gradients
+# at the workers' own models alone, with x left behind until it is read; or, in a user's loop, an optimizer to wrap.
+Need = Literal["product", "other-point", "more-batches", "shards", "own-models", "inner-optimizer"]
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ METHODS: dict[str, Entry] = {
         "thinwire.methods.stochastic.overlapped:OverlappedTraining",
         # Workers do not see what the flat exchange holds back, so they would learn it again and overshoot.
         defaults={"optimizer": "adamw", "local_steps": 4, "outer_lr": 1.4, "exchange": "all-gather"},
-        needs=("other-point",),
+        needs=("other-point", "inner-optimizer"),
         # By tensor, since under Adam an embedding's rare rows drift steadily, and would crowd out all else.
         compressor="topk:0.015:1bit:tensor",
         fewest=8192,  # a few packets

@@ -67,7 +67,7 @@ class Optimizer(DistributedOptimizer):
                 f"These settings of {method} need more than the one batch and one model that a loop gives. "
                 "Use thinwire.minimize, or plain hes."
             )
-        if method == "local-steps":
+        if "inner-optimizer" in self._entry.needs:
             raise InputError("In a loop, local steps wrap your own optimizer. Use thinwire.LocalSteps(optimizer).")
         spec = self._entry.compressor_for(method, compressor)
         self._compressor = compressor_named(spec)
@@ -100,7 +100,7 @@ class Optimizer(DistributedOptimizer):
             self._host = between.within
         sizes = [sum(shares[rank] for rank in ranks) for ranks in members]
         self._cluster, self._share = Cluster(sizes, between), weight / sizes[between.rank]
-        self._build(weights)
+        self._build(weights, first=True)
         self.defaults["lr"] = float(self._method.descent.rates[0])
         for group in self.param_groups:
             group["lr"] = self.defaults["lr"] if group["lr"] is None else group["lr"]
@@ -195,12 +195,12 @@ class Optimizer(DistributedOptimizer):
         self._skips.total, self._agreed, self._consolidated = saved["skipped"], False, None
         self._unfuser.wanted = self._wants_product()
 
-    def _build(self, weights: FlatWeights) -> None:
+    def _build(self, weights: FlatWeights, first: bool) -> None:
         self._adopt(weights, self._identity | asdict(self._options) | self._run)
         setup = Setup(weights.x, weights.layout, self._cluster, self._compressor, **self._run)  # type: ignore[arg-type]
         self._method = self._entry.build(setup, self._options)
         self._oracle = LoopOracle(weights, self._host, self._share)
-        self._start_alike(frozen_too=not hasattr(self, "_agreed"))
+        self._start_alike(frozen_too=first)
         self._statistics = hooks.Statistics(self._model)
         place = {id(p): number for number, p in enumerate(weights.parameters)}
         self._members = [[place[id(p)] for p in group["params"] if id(p) in place] for group in self.param_groups]
@@ -232,7 +232,7 @@ class Optimizer(DistributedOptimizer):
         if self._trainable() == self._trained:
             return
         schedule = self._method.state(tuple(name for name in ("t", "reach") if name in self._method.replicated))
-        self._build(FlatWeights(self._parameters()))
+        self._build(FlatWeights(self._parameters()), first=False)
         self._method.restore(schedule)
 
     def _follow_groups(self) -> None:
