@@ -18,6 +18,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from tests.support import in_processes
 from thinwire import InputError, LogisticRegression, Ridge
+from thinwire.cluster.group import Group
+from thinwire.estimator.narrowing import Narrowing
 
 Exact = partial(linear_model.LogisticRegression, solver="newton-cholesky", tol=1e-12)
 CHOICES = [1e-5, 0.1, 1e3]
@@ -173,12 +175,46 @@ def test_bad_settings_are_refused(options, words):
         LogisticRegression(**options).fit(*load_wine(return_X_y=True))
 
 
-def test_wide_sparse_data_with_empty_and_lone_columns_has_the_plain_optimum():
+def wide():
     random = np.random.default_rng(0)
     X = scipy.sparse.random(60, 20_000, 0.001, "csr", rng=random, data_rvs=lambda size: random.normal(size=size))
     X = scipy.sparse.vstack([X, scipy.sparse.csr_matrix((1, 20_000))], "csr")
     X.data[:3] = 0
-    y = random.integers(3, size=61)
+    return X, random.integers(3, size=61)
+
+
+def wide_on_a_rank():
+    X, y = wide()
+    own = slice(0, 25) if os.environ["RANK"] == "0" else slice(25, None)
+    model = LogisticRegression(tol=1e-10, workers=4).fit(X[own], y[own])
+    X.data[-1] = np.nan  # on rank 1, in a column of its own
+    with pytest.raises(InputError, match="1 NaN"):
+        Ridge().fit(X[own], y[own])
+    return model
+
+
+def test_ranks_and_simulated_workers_agree_on_fewer_columns_and_send_only_those():
+    X, y = wide()
+    first, second = in_processes(wide_on_a_rank, 2)
+    same_model(first, second, 0)
+    same_model(first, linear_model.LogisticRegression(solver="newton-cg", tol=1e-10).fit(X, y))
+    simulated = LogisticRegression(tol=1e-10, workers=4).fit(X, y)
+    assert first.history_[-1]["bytes_wire"] == simulated.history_[-1]["bytes_wire"]
+    columns = ((X.getnnz(axis=0) > 1).sum() + 61).item()
+    start = LogisticRegression(tol=1e9, workers=4, options={"hessian": "diagonal"}).fit(X, y).history_[-1]
+    # One all-reduce: the loss, the gradient, two counts and two moments.
+    assert start["bytes_wire"] == 2 * (4 - 1) * 8 * (1 + 3 * (columns + 1) + 2 + 2 * (columns + 1))
+
+
+def test_merging_adds_up_repeated_entries_and_survives_extreme_values():
+    X = scipy.sparse.csr_matrix(([3e-200, 4e-200, 1, 2, 6, 8], [9000, 7, 5, 5, 11, 2], [0, 2, 6]), (2, 10_000))
+    narrow, narrowing = Narrowing.of(X, [2], Group())
+    np.testing.assert_allclose(narrow.toarray(), [[0, 5e-200, 0], [3, 0, 10]])
+    np.testing.assert_allclose(narrowing.widen(narrow.toarray()), X.toarray())
+
+
+def test_wide_sparse_data_with_empty_and_lone_columns_has_the_plain_optimum():
+    X, y = wide()
     for ours, theirs in [
         (Ridge(tol=1e-10), linear_model.Ridge(solver="sparse_cg", tol=1e-12)),
         (LogisticRegression(tol=1e-10), linear_model.LogisticRegression(solver="newton-cg", tol=1e-10)),

@@ -16,7 +16,7 @@ from thinwire.cluster.cluster import workers_of
 from thinwire.cluster.group import Group, join
 from thinwire.data.splits import split_rows
 from thinwire.errors import InputError, RunError
-from thinwire.estimator.narrowing import narrowing
+from thinwire.estimator.narrowing import Narrowing
 from thinwire.methods.status import FAILURES
 from thinwire.options import COUNT, FLAG, NATURAL, Rule
 from thinwire.problems.linear import Linear
@@ -76,10 +76,8 @@ class LinearModel(BaseEstimator):
         dtype = X.dtype
         if dtype == np.float32 and sum(rank["entries"] for rank in ranks) <= WIDENED_UP_TO:
             X = X.astype(np.float64)
-        # Several workers would first have to agree on who uses which column.
-        alone = group.size == 1 and settings.workers in (None, 1) and self.method == "newton"
-        if (basis := narrowing(X) if alone else None) is not None:
-            X = X @ basis
+        rows = [rank["rows"] for rank in ranks]
+        X, narrowing = Narrowing.of(X, rows, group) if self.method == "newton" else (X, None)
 
         def prepare() -> tuple[Linear, list[int]]:
             problem = self._problem(X, y, weights, [rank["targets"] for rank in ranks])
@@ -102,7 +100,7 @@ class LinearModel(BaseEstimator):
         # Ranks with other processors or threads may round differently, and all must keep the same model.
         model = problem.tensors(group.broadcast_(result.x)) if group.size > 1 else result.tensors
         weight, bias = (model[name].cpu().numpy().astype(dtype, copy=False) for name in ("weight", "bias"))
-        self._keep(weight if basis is None else (basis @ weight.T).T.astype(dtype, order="C"), bias, y)
+        self._keep(weight if narrowing is None else narrowing.widen(weight), bias, y)
         return self
 
     def _settings(self) -> Settings:
@@ -146,6 +144,7 @@ class LinearModel(BaseEstimator):
                 X, y = validate_data(self, X, y, multi_output=many, y_numeric=many, **_MATRIX)
             weights = None if sample_weight is None else _row_weights(sample_weight, len(y))
             facts = {
+                "rows": len(y),
                 "entries": int(X.size),
                 "weighty": weights is None or bool(weights.any()),
                 "targets": self._describe(y, weights),
