@@ -167,6 +167,45 @@ def test_lbfgs_is_as_quick_as_scipys():
     assert next(row["rounds"] / 2 for row in history if row["loss"] < best * (1 + 1e-6)) <= 1.15 * theirs
 
 
+@pytest.mark.parametrize("memory", [1, 2, 5])
+def test_each_direction_is_that_of_the_dense_bfgs_update_of_the_pairs_kept(memory, monkeypatch):
+    X, y = data()
+    run = Run(Softmax(X * np.logspace(-1, 1, 6), y, 1e-3), [300], Settings.of(method="lbfgs", memory=memory))
+    method, remember, pairs = run.method, run.method.remember, []
+    monkeypatch.setattr(method, "remember", lambda size, pairing: remember(size, pairing * (method.iteration != 7)))
+    gradient = run.problem.derivatives(method.x, run.oracle.whole).gradient[0]
+    for step in range(20):
+        x = method.x.clone()
+        if step == 13:
+            method.keep(1)
+            pairs = pairs[-1:]
+        method.step(run.oracle)
+        pairs = pairs[max(0, len(pairs) - memory + 1) :]
+        if step != 7:
+            pairs.append(((method.x - x).numpy(), (method.gradient - gradient).numpy()))
+        gradient, unit = method.gradient.clone(), np.eye(len(x))
+        inverse = unit * (np.dot(*pairs[-1]) / (pairs[-1][1] @ pairs[-1][1]) if pairs else 1 / gradient.norm().item())
+        for move, change in pairs:
+            mix = unit - np.outer(move, change) / (move @ change)
+            inverse = mix @ inverse @ mix.T + np.outer(move, move) / (move @ change)
+        np.testing.assert_allclose(method.moves[method.slot], -inverse @ gradient.numpy(), atol=1e-9)
+
+
+@pytest.mark.parametrize("split", ["iid", "contiguous"])
+def test_least_squares_blocks_hold_all_rows_so_that_one_step_solves_it(split):
+    X, y = data(rows=3000, features=300)
+    A = np.hstack([X, np.ones((3000, 1))])
+    exact = np.linalg.solve(A.T @ A / 3000 + np.diag([0.01] * 300 + [0]), A.T @ y / 3000)
+    result = thinwire.minimize(LeastSquares(X, y, 0.01), workers=3, split=split, steps=1)
+    np.testing.assert_allclose(result.x, exact, atol=1e-4)
+
+
+def test_a_constant_diagonal_is_sent_once():
+    X, y = data()
+    history = thinwire.minimize(LeastSquares(X, y), workers=2, hessian="diagonal").history
+    assert len(history) > 3 and history[-1]["hessian_products"] == 2 * 300
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_tolerance_is_met_if_it_can_be_and_reported_if_not(form):
     problem = Softmax(*data(), l2=0.01)

@@ -35,7 +35,7 @@ class LBFGS(FullBatchMethod):
 
     replicated: tuple[str, ...] = (
         *FullBatchMethod.replicated,
-        *("slope", "losses", "moves", "changes", "pairings", "slot", "pairs", "stretch"),
+        *("slope", "losses", "moves", "changes", "pairings", "inverse", "overlaps", "slot", "pairs", "stretch"),
     )
 
     def __init__(self, setup: Setup, options: Any) -> None:
@@ -45,6 +45,8 @@ class LBFGS(FullBatchMethod):
         self.losses = torch.empty(0, dtype=torch.float64)
         # Rings of the latest steps s, gradient changes y, and ⟨s, y⟩.
         self.moves, self.changes, self.pairings = self.x.new_empty(0), self.x.new_empty(0), self.x.new_empty(0)
+        # The inverse of the triangle of ⟨s, y⟩ with s no newer than y, by slot; and each ⟨s, −g⟩ at the last aim.
+        self.inverse, self.overlaps = self.x.new_empty(0), self.x.new_empty(0)
         self.slot = self.pairs = 0  # the slot in use, and how many before it hold a pair
         self.stretch = 1.0
 
@@ -80,7 +82,8 @@ class LBFGS(FullBatchMethod):
     def start(self, shards: Shards) -> None:
         slots = max(self.memory(), 1)
         self.moves, self.changes = (zeros((slots, len(self.x)), self.x) for _ in range(2))
-        self.pairings = self.x.new_zeros(slots, dtype=torch.float64)
+        self.pairings, self.overlaps = (self.x.new_zeros(slots, dtype=torch.float64) for _ in range(2))
+        self.inverse = self.pairings.new_zeros((slots, slots))
         self.measure(shards)
 
     def measure(self, shards: Shards) -> None:
@@ -98,7 +101,7 @@ class LBFGS(FullBatchMethod):
         direction, point = self.moves[self.slot], self.changes[self.slot]
         found = self.search(shards, direction, point)
         if found is None and self.pairs and -self.slope > self.noise():
-            self.pairs = 0
+            self.keep(0)
             self.restart(shards)
             found = self.search(shards, direction, point)
         if found is None:
@@ -113,9 +116,9 @@ class LBFGS(FullBatchMethod):
         self.arrive()
         if change is not None:
             self.precondition_(self.spare.copy_(change))
-            if (bend := float(change @ self.spare)) > 0:
+            if (bend := change.dot(self.spare).item()) > 0:
                 self.stretch = pairing / bend
-        self.aim()
+        self.aim(new_pair=change is not None)
         return {"step_size": size}
 
     def noise(self) -> float:
@@ -130,7 +133,7 @@ class LBFGS(FullBatchMethod):
         low, low_loss, low_slope, high = 0.0, self.loss, self.slope, math.inf
         for left in reversed(range(MOST_TRIALS if -self.slope > noise else 3)):
             loss = self.probe(shards, torch.add(self.x, direction, alpha=size, out=point))
-            slope = float(self.spare @ direction)
+            slope = self.spare.dot(direction).item()
             lower = loss - self.loss <= DECREASE * size * self.slope and math.isfinite(slope)
             # Where rounding hides the decrease, the slope still shows it.
             level = loss - self.loss <= noise and abs(slope) <= -SLOPE * self.slope
@@ -152,7 +155,7 @@ class LBFGS(FullBatchMethod):
         memory, slot = self.memory(), self.slot
         if not memory:
             return None
-        self.pairs = min(self.pairs, memory - 1)
+        self.keep(memory - 1)
         if not pairing > -self.eps * size * self.slope:
             return None
         self.slot, self.pairs = (slot + 1) % memory, self.pairs + 1
@@ -161,21 +164,38 @@ class LBFGS(FullBatchMethod):
             self.moves[slot].mul_(size)
         return torch.sub(self.spare, self.gradient, out=self.changes[slot])
 
-    def aim(self) -> None:
-        """The two-loop recursion."""
-        vector, pairings = torch.neg(self.gradient, out=self.spare), self.pairings.tolist()
-        slots = [slot % len(pairings) for slot in range(self.slot - self.pairs, self.slot)]
-        shares = {}
-        for slot in reversed(slots):
-            shares[slot] = float(self.moves[slot] @ vector) / pairings[slot]
-            vector.sub_(self.changes[slot], alpha=shares[slot])
-        self.precondition_(vector)
-        if (stretch := self.stretch if slots else self.first_stretch(vector)) != 1:
-            vector *= stretch
-        for slot in slots:
-            vector.add_(self.moves[slot], alpha=shares[slot] - float(self.changes[slot] @ vector) / pairings[slot])
-        self.moves[self.slot].copy_(vector)
-        self.slope = float(vector @ self.gradient)
+    def keep(self, pairs: int) -> None:
+        """Drop all but the newest pairs. A row of zeros in `inverse` silences whatever its slot holds."""
+        while self.pairs > pairs:
+            self.inverse[self.slot - self.pairs].zero_()
+            self.pairs -= 1
+
+    def aim(self, new_pair: bool = False) -> None:
+        """The two-loop recursion, with each loop as two products with a whole ring and one with `inverse`."""
+        vector = torch.neg(self.gradient, out=self.spare)
+        if not self.pairs:
+            self.precondition_(vector)
+            if (stretch := self.first_stretch(vector)) != 1:
+                vector *= stretch
+        else:
+            moves, changes, pairings, inverse = self.moves, self.changes, self.pairings, self.inverse
+            before = self.overlaps
+            if self.pairs <= self.slot:  # later slots hold no pair, and may never have been written
+                moves, changes, pairings, before = (ring[: self.slot] for ring in (moves, changes, pairings, before))
+                inverse = inverse[: self.slot, : self.slot]
+            overlaps = moves.mv(vector).double()
+            if new_pair:
+                # Its y is the change of g, so the triangle's new column needs no further product.
+                column, newest = inverse.mv(overlaps - before), (self.slot - 1) % self.memory()
+                column[newest] = 1
+                torch.div(column, pairings[newest], out=inverse[:, newest])
+            shares = inverse.mv(before.copy_(overlaps))
+            vector.addmv_(changes.T, shares.to(vector.dtype), alpha=-1)
+            self.precondition_(vector)
+            shares = inverse.T.mv(shares.mul_(pairings).sub_(changes.mv(vector), alpha=self.stretch))
+            vector.addmv_(moves.T, shares.to(vector.dtype), beta=self.stretch)
+        self.moves[self.slot] = vector
+        self.slope = vector.dot(self.gradient).item()
 
     def first_stretch(self, direction: Tensor) -> float:
         """With no curvature known, try a step of length one."""

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from thinwire.methods.base import Setup
-from thinwire.methods.newton.curvature import Curvature, Full, Model, curvature_for
+from thinwire.methods.newton.curvature import Curvature, Full, Model, Partial, curvature_for
 from thinwire.methods.newton.lbfgs import LBFGS
 from thinwire.methods.newton.shards import LinearShards, Shards
 from thinwire.options import COUNT, FLAG, one_of, option
@@ -42,7 +42,7 @@ class Newton(LBFGS):
         self.built_at, self.built_loss, self.factored_at = 0, 0.0, 0
         self._curvature: Curvature | None = None
         self._summary: Tensor | None = None
-        self._full = self._quadratic = self._softmax = False
+        self._full = self._diagonal = self._quadratic = self._softmax = False
 
     @property
     def model(self) -> Model | None:
@@ -51,6 +51,7 @@ class Newton(LBFGS):
     def attach(self, shards: Shards) -> None:
         self._curvature = curvature_for(shards, self.options.hessian, self.options.fused)
         self._full = isinstance(self._curvature, Full)
+        self._diagonal = isinstance(self._curvature, Partial) and self._curvature.form == "diagonal"
         self._quadratic = isinstance(shards, LinearShards) and shards.problem.quadratic
         self._softmax = isinstance(shards.oracle.problem, Softmax)
         super().attach(shards)
@@ -66,7 +67,7 @@ class Newton(LBFGS):
         """Whether to rebuild the model at the next point."""
         if self.scale is None:
             return True
-        if self._quadratic and self.factor is not None:
+        if self._quadratic and (self.factor is not None or self._diagonal):
             return False
         if self._full:
             # The last step of quadratic convergence is too short to change the Hessian.
@@ -109,7 +110,7 @@ class Newton(LBFGS):
             if model.factor is not self.factor:
                 self.factored_at = steps
                 if self.loss < 0.95 * self.built_loss:
-                    self.pairs = min(self.pairs, 1)  # older pairs describe a Hessian that is gone
+                    self.keep(1)  # older pairs describe a Hessian that is gone
             self.center, self.scale, self.factor = model
             self.built_at, self.built_loss = steps, self.loss
 

@@ -6,7 +6,7 @@ from thinwire.methods.newton.curvature.full import Full, FullLinear
 from thinwire.methods.newton.curvature.partial import Partial, block_count
 from thinwire.methods.newton.shards import LinearShards, Shards
 
-__all__ = ["Curvature", "Full", "Model", "curvature_for"]
+__all__ = ["Curvature", "Full", "Model", "Partial", "curvature_for"]
 
 # The widest matrix for which the full Hessian is the default: of a linear model, and of any other problem.
 FULL_LINEAR, FULL_OTHER = 256, 64

@@ -18,6 +18,9 @@ from thinwire.problems.linear import Linear
 ROWS_PER_FEATURE = 5
 # How many operations of a large matrix product take the time of one multiply-add in a pass over the data.
 DENSE_ADVANTAGE = 12
+# A constant Hessian is built from all rows up to this many entries in a row. That costs about as much as the ten
+# steps which a sampled one would add, and saves their rounds.
+EXACT_UP_TO = 64 * DENSE_ADVANTAGE
 # A little above the rounding of the blocks, which travel in float32.
 DAMPING = 2e-6
 
@@ -123,7 +126,8 @@ class Partial(Curvature):
         shards, problem = self.shards, self.problem
         center, diagonal = moments.centered_(problem)
         center, diagonal = None if center is None else center.clone(), diagonal.T  # blocks outlive the summary
-        spacings = (moments.mass / moments.sample_size(problem)).tolist()
+        exact = problem.quadratic and moments.entries <= EXACT_UP_TO * moments.rows
+        spacings = (moments.mass / (np.inf if exact else moments.sample_size(problem))).tolist()
         packed = []
         for output, column in enumerate(curvatures.T[: len(spacings)]):
             rows, weights = _sample(column, spacings[output], shards.blocks.bounds)
@@ -144,7 +148,8 @@ def _sample(weights: Tensor, spacing: float, bounds: np.ndarray) -> tuple[np.nda
     The count starts anew with each worker, so the choice does not depend on the processes.
     """
     values = weights.cpu().numpy().astype(np.float64)
-    running = np.concatenate([[0], np.minimum(values / max(spacing, 1e-300), 1).cumsum()])
+    spacing = max(spacing, 1e-300)
+    running = np.concatenate([[0], (np.minimum(values, spacing) / spacing).cumsum()])
     offsets = np.repeat(running[bounds[:-1]] - 0.5, np.diff(bounds))
     rows = np.flatnonzero(np.floor(running[1:] - offsets) > np.floor(running[:-1] - offsets))
     return rows, torch.from_numpy(np.maximum(values[rows], spacing)).to(weights.device)
