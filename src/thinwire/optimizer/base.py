@@ -1,7 +1,7 @@
 """What `Optimizer` and `LocalSteps` share: ranks that start alike, and one method over their parameters."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,12 +49,29 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """This rank's share of what training has sent. With `dense_within_host`, its host's."""
         return self._cluster.ledger.share(1, self._cluster.workers)
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move, with any exchange that is due. All ranks must call this equally often. Returns the closure's loss."""
+        # PyTorch's wrapper for hooks and the profiler costs a fifth of a small model's step.
+        return self._observed_step(closure) if hooks.is_observed(self) else self._step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
     def __getstate__(self) -> dict[str, Any]:
         raise InputError("This optimizer is tied to its processes and cannot be copied. Save its state_dict().")
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        raise NotImplementedError
+
+    @torch.optim.Optimizer.profile_hook_step
+    def _observed_step(self, closure: Callable[[], Any] | None) -> Any:
+        return self._step(closure)
 
     def _parameters(self) -> list[Tensor]:
         # A tied tensor may have been listed twice.
         return list({id(p): p for group in self.param_groups for p in group["params"] if p.requires_grad}.values())
+
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for p in self._weights.parameters if (gradient := p.grad) is not None]
 
     def _trainable(self) -> list[bool]:
         return [p.requires_grad for group in self.param_groups for p in group["params"]]
@@ -98,6 +115,5 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _unscale(self) -> None:
         """A GradScaler leaves its scale here, or None if the user has unscaled already."""
-        gradients = [p.grad for p in self._weights.parameters if p.grad is not None]
-        if gradients and (scale := getattr(self, "grad_scale", None)) is not None:
+        if (scale := getattr(self, "grad_scale", None)) is not None and (gradients := self._gradients()):
             torch._foreach_div_(gradients, scale)

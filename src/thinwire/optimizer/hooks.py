@@ -1,6 +1,6 @@
 """Where the optimizer reaches into PyTorch, so that neither the model nor the loop has to change."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -100,21 +100,29 @@ def _inner_layers(model: nn.Module) -> Iterator[nn.Module]:
             yield module
 
 
+def layers_with_statistics(model: nn.Module | None) -> list[Any]:
+    layers = [] if model is None else model.modules()
+    return [layer for layer in layers if getattr(layer, "running_mean", None) is not None]
+
+
+def running_statistics(layers: Iterable[Any]) -> list[Tensor]:
+    return [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var)]
+
+
 class Statistics:
     """The last good values of a model's running statistics, which one NaN batch would spoil for good."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        layers = [] if model is None else model.modules()
-        self.layers = [layer for layer in layers if getattr(layer, "running_mean", None) is not None]
+        self.layers = layers_with_statistics(model)
         self.kept = [buffer.clone() for buffer in self.live()]
 
-    def live(self) -> Sequence[Tensor]:
-        return [buffer for layer in self.layers for buffer in (layer.running_mean, layer.running_var)]  # type: ignore[misc]
+    def live(self) -> list[Tensor]:
+        return running_statistics(self.layers)
 
     def keep(self) -> None:
         if self.layers:
-            torch._foreach_copy_(self.kept, list(self.live()))
+            torch._foreach_copy_(self.kept, self.live())
 
     def restore(self) -> None:
         if self.layers:
-            torch._foreach_copy_(list(self.live()), self.kept)
+            torch._foreach_copy_(self.live(), self.kept)

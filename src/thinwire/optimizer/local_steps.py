@@ -1,5 +1,6 @@
 """`thinwire.LocalSteps`: the user's own optimizer on each rank, and a rare, compressed exchange of its moves."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -80,29 +81,6 @@ class LocalSteps(DistributedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner.zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A step of the wrapped optimizer, and any exchange that is due. All ranks must call this equally often."""
-        self._require_own_weights()
-        with torch.enable_grad():
-            losses = [] if closure is None else [closure()]
-        loss = losses[0] if losses else None
-        self._follow_parameters()
-        if not self._agreed:
-            self._agree()
-        self._unscale()
-        self._synchronized, self._consolidated = False, None
-        if not self._gradients_are_finite():
-            self._skips.add()
-        else:
-            self._skips.in_a_row = 0
-            # An optimizer such as L-BFGS calls the closure itself, and the first call has just been made.
-            again: list[Any] = [] if closure is None else [lambda: losses.pop() if losses else closure()]
-            self.inner.step(*again)
-        self._method.t += 1
-        if self._method.due():
-            self._meet()
-        return loss
-
     def synchronize(self, model: nn.Module | None = None) -> None:
         """Give all ranks the same weights, by one more compressed exchange. Call it on every rank, as training ends.
 
@@ -114,7 +92,7 @@ class LocalSteps(DistributedOptimizer):
                 self._agree()
             self._meet(last=True)
             self._synchronized, self._agreed, self._consolidated = True, False, None
-        self._average(hooks.Statistics(model).live())
+        self._average(hooks.running_statistics(hooks.layers_with_statistics(model)))
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -176,6 +154,30 @@ class LocalSteps(DistributedOptimizer):
         self._skips.total, self._synchronized = saved["skipped"], saved["synchronized"]
         self._agreed, self._consolidated = False, None
 
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        self._require_own_weights()
+        losses = []
+        if closure is not None:
+            with torch.enable_grad():
+                losses.append(closure())
+        loss = losses[0] if losses else None
+        self._follow_parameters()
+        if not self._agreed:
+            self._agree()
+        self._unscale()
+        self._synchronized, self._consolidated = False, None
+        if not self._gradients_are_finite():
+            self._skips.add()
+        else:
+            self._skips.in_a_row = 0
+            # An optimizer such as L-BFGS calls the closure itself, and the first call has just been made.
+            again: list[Any] = [] if closure is None else [lambda: losses.pop() if losses else closure()]
+            self.inner.step(*again)
+        self._method.t += 1
+        if self._method.due():
+            self._meet()
+        return loss
+
     def _lends_weights(self) -> bool:
         return bool(self._method.models.data_ptr() != self._weights.x.data_ptr())
 
@@ -226,17 +228,14 @@ class LocalSteps(DistributedOptimizer):
             self._method.restore(steps)
 
     def _gradients_are_finite(self) -> bool:
-        gradients = [p.grad for p in self._weights.parameters if p.grad is not None]
-        sums = [gradient.sum(dtype=self._weights.x.dtype) for gradient in gradients]
-        return not sums or bool(torch.stack(sums).isfinite().all())
+        dtype = self._weights.x.dtype
+        sums = [gradient.sum(dtype=dtype) for gradient in self._gradients()]
+        return not sums or all(map(math.isfinite, torch.stack(sums).tolist()))
 
     def _meet(self, last: bool = False) -> None:
         apart = self._weights.read()
-        idle = self._method.t == self._method.met
         finite = self._method.meet(last)
         if last:
-            if idle and self._ranks.size > 1:
-                self._method.call_roll()
             self._method.forget_workers()
         self._weights.write(apart)
         if not finite:

@@ -18,7 +18,6 @@ from thinwire.options import NATURAL, UNIT, option
 # The rest it learns again, so a steep direction is sent outer_lr/(1 − error_decay + KEPT) times over, which must
 # stay below 2.
 KEPT = 0.75
-NO_POST = -1
 
 
 class OverlappedTraining(LocalTraining, CompressedMethod):
@@ -34,7 +33,7 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
         overlap: int | None = option(None, NATURAL)
         error_decay: float = option(0.9, UNIT)
 
-    replicated = (*LocalTraining.replicated, "posted", "messages")
+    replicated = (*LocalTraining.replicated, "messages")
     per_worker = (*LocalTraining.per_worker, "oversent", "anchors")
 
     def __init__(self, setup: Setup, options: Options) -> None:
@@ -46,7 +45,7 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
         self.oversent = setup.x.new_zeros((len(setup.cluster.local), len(setup.x)))  # −eᵢ, which a codec can add to
         # While a message travels, the point in each worker's weights that will become the new x.
         self.anchors = torch.zeros_like(self.oversent)
-        self.posted = NO_POST  # the step of that message
+        # That message, which left at step `met`, or the call that waits for it.
         self._arrival: Callable[[], Tensor] | Tensor | None = None
         super().__init__(setup, options)
 
@@ -58,25 +57,18 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
         return self._arrival
 
     def due(self) -> bool:
-        return super().due() or (self.posted != NO_POST and self.t >= self.posted + self.overlap)
+        return super().due() or self._arrival_is_due()
 
     def meet(self, last: bool = False) -> bool:
-        finite = True
-        if self.posted != NO_POST and (last or self.t >= self.posted + self.overlap):
-            finite = self._arrive()
+        finite = self._arrive() if self._arrival_is_due(last) else True
         if self.t > self.met and (last or self._ends_stretch()):
             stamp = self._last_stamp() if last else 0
             self._post(stamp)
             if last or not self.overlap:
                 finite &= self._arrive(stamp)
+        elif last and self.cluster.group.size > 1:
+            self._call_roll()
         return finite
-
-    def call_roll(self) -> None:
-        """For a loop that ends with nothing to send. A worker that has gone on would wait for a message in vain."""
-        self.channel.peaks.fill_(stamp := self._last_stamp())
-        with self.cluster.logging():
-            self.channel.exchange(None, None, self.t)
-        self._require_stamp(stamp)
 
     def latest(self) -> Tensor:
         """x as it will be once the messages on their way have arrived."""
@@ -87,7 +79,7 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
         return x
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        if "posted" in state:
+        if "met" in state:
             self._arrival = state["messages"].to(self.x.device, copy=True) if "messages" in state else None
         super().restore({name: tensor for name, tensor in state.items() if name != "messages"})
 
@@ -97,11 +89,21 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
     def restart_workers(self, keep_messages: bool) -> None:
         """From x, with nothing owed. Messages on their way are of no use to a different set of workers."""
         if not keep_messages:
-            self.posted, self._arrival = NO_POST, None
+            self._arrival = None
         self.oversent.zero_()
         self.anchors.copy_(self.x)
         self.channel.forget_undelivered()
         super().forget_workers()
+
+    def _arrival_is_due(self, last: bool = False) -> bool:
+        return self._arrival is not None and (last or self.t >= self.met + self.overlap)
+
+    def _call_roll(self) -> None:
+        """For a loop that ends with nothing to send. A worker that has gone on would wait for a message in vain."""
+        self.channel.peaks.fill_(stamp := self._last_stamp())
+        with self.cluster.logging():
+            self.channel.exchange(None, None, self.t)
+        self._require_stamp(stamp)
 
     def _last_stamp(self) -> int:
         """A last message says in place of a peak how long its stretch was. All others say 0."""
@@ -123,7 +125,7 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
             self._reset_moments(spoiled)
         self.channel.notes.copy_(spoiled)
         self.channel.peaks.fill_(stamp)
-        self._arrival, self.posted, self.met = self.channel.post(owed, self.t), self.t, self.t
+        self._arrival, self.met = self.channel.post(owed, self.t), self.t
         self.channel.add_own(torch.neg(owed, out=self.oversent))
         torch.add(self.models, self.oversent, alpha=KEPT, out=self.anchors)
 
@@ -133,12 +135,12 @@ class OverlappedTraining(LocalTraining, CompressedMethod):
         self.models -= self.anchors
         self._follow(self.x, self.velocity, self.anchors[0])
         self.models += self.x
-        self.posted, self._arrival = NO_POST, None
+        self._arrival = None
         return not self.channel.mean_note()
 
     def _receive(self) -> None:
         assert self.messages is not None
-        self.channel.receive(self.messages, self.posted)
+        self.channel.receive(self.messages, self.met)
 
     def _follow(self, x: Tensor, velocity: Tensor | None, scratch: Tensor) -> None:
         self.channel.add_mean(scratch.zero_())
