@@ -12,6 +12,7 @@ from torch import Tensor
 from thinwire import kernels
 from thinwire.compress import bits
 from thinwire.compress.base import Codec, Key, padded
+from thinwire.compress.scratch import Scratch
 from thinwire.kernels import kernel
 
 GROUP = 128
@@ -27,7 +28,7 @@ class LevelsCodec(Codec):
         self.size = self.level_start + padded(16 * self.groups << width)
         # With one threshold for the whole vector, no kept value is smaller than a dropped one.
         self.alpha = (min(exact.alpha, 1 / GROUP) if whole else exact.alpha / GROUP) / 2
-        self._scratch: Tensor | None = None
+        self._scratch = Scratch()
 
     def encode(self, stack: Tensor, minus: Tensor | None, key: Key, out: Tensor) -> None:
         wide, values = self._widened(out)
@@ -62,9 +63,7 @@ class LevelsCodec(Codec):
 
     def _widened(self, messages: Tensor) -> tuple[Tensor, Tensor]:
         """Room for as many exact messages, and the place of their values."""
-        if self._scratch is None or len(self._scratch) < len(messages):
-            self._scratch = messages.new_empty((len(messages), self.exact.size))
-        wide = self._scratch[: len(messages)]
+        wide = self._scratch.room(len(messages), self.exact.size, messages.new_empty)
         return wide, wide[:, self.start :].view(self.dtype)[:, : self.k]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from thinwire import kernels, seeds
 from thinwire.compress import topk_kernels
+from thinwire.compress.scratch import Scratch
 
 SHORTEST_SAMPLED = 1 << 15
 LARGEST_SAMPLED_SHARE = 0.3
@@ -20,20 +21,18 @@ BLOCK = 1 << 17
 
 
 class Selector:
-    """Keeps its buffers between calls: fresh ones would cost more in page faults than the sweep."""
-
     def __init__(self, segments: Sequence[tuple[int, int, int]]) -> None:
         self.segments = segments
         self.k = sum(k for _, _, k in segments)
         self.index_type = np.int32 if segments[-1][1] < 2**31 else np.int64
-        self._buffers: dict[str, np.ndarray] = {}
+        self._indices, self._values, self._keys, self._found_at, self._found = (Scratch() for _ in range(5))
         self._samples: dict[int, np.ndarray] = {}
 
     def select(self, stack: np.ndarray, minus: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """The ascending indices and the values of each row of `stack − minus`, valid until the next call."""
         rows = len(stack)
-        indices = self._buffer("indices", rows, self.k, self.index_type)
-        values = self._buffer("values", rows, self.k, stack.dtype)
+        indices = self._indices.room(rows, self.k, np.empty, self.index_type)
+        values = self._values.room(rows, self.k, np.empty, stack.dtype)
         minus = stack[:, :0].copy() if minus is None else minus
         column = 0
         for start, stop, k in self.segments:
@@ -68,7 +67,7 @@ class Selector:
         labels: np.ndarray | None = None,
     ) -> None:
         """Fill k columns from `column` on. An entry's index is its position, or its label if there are any."""
-        keys = self._buffer("keys", len(stack), stop - start, _KEY_TYPES[stack.itemsize])
+        keys = self._keys.room(len(stack), stop - start, np.empty, _KEY_TYPES[stack.itemsize])
         topk_kernels.magnitudes(stack, minus, start, keys)
         groups = -(-k // 64) * 64  # whole vector registers
         contenders = keys[:, -topk_kernels.shortlist(keys, groups) :] if 32 * groups <= stop - start else keys
@@ -104,8 +103,8 @@ class Selector:
 
         # Every thread has room for all, since large entries often lie together.
         threads = kernels.threads_for(length)
-        found_at = self._buffer("found_at", threads, room, self.index_type)
-        found = self._buffer("found", threads, room, row.dtype)
+        found_at = self._found_at.room(threads, room, np.empty, self.index_type)
+        found = self._found.room(threads, room, np.empty, row.dtype)
 
         def sweep(part: int, _: int) -> int:
             first, last = start + length * part // threads, start + length * (part + 1) // threads
@@ -132,15 +131,6 @@ class Selector:
             cuts = np.arange(size + 1) * length // size
             self._samples[length] = seeds.generator(0, "sample").integers(cuts[:-1], cuts[1:])
         return self._samples[length]
-
-    def _buffer(self, name: str, rows: int, columns: int, dtype: np.typing.DTypeLike) -> np.ndarray:
-        held = self._buffers.get(name)
-        if held is not None and held.shape == (rows, columns):
-            return held
-        if held is not None and held.size >= rows * columns:
-            return held.reshape(-1)[: rows * columns].reshape(rows, columns)
-        self._buffers[name] = np.empty((rows, columns), dtype)
-        return self._buffers[name]
 
 
 # A float's bits without the sign, read as an integer, order magnitudes, with NaN above all.

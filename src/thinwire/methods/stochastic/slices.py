@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from thinwire.compress.scratch import Scratch
+
 # Large entries lie together, so slices take turns, or each one's Top-K would be far from the whole vector's.
 # A turn is about a cache line, and a prime, which a weight matrix's rows are seldom a multiple of.
 TURN = 17
@@ -16,7 +18,7 @@ class Slices:
         self.count, self.length = count, -(-entries // count)
         self._rounds = entries // (count * TURN)
         self._head = self._rounds * TURN  # of each slice, from whole rounds
-        self._scratch: Tensor | None = None
+        self._scratch = Scratch()
 
     def cut(self, stack: Tensor, minus: Tensor | None) -> Tensor:
         """The slices of each row of `stack − minus`, row after row. They are valid until `blank` or `cut`."""
@@ -40,11 +42,8 @@ class Slices:
         tail += tails.flatten(1)[:, : tail.shape[1]]
 
     def blank(self, like: Tensor) -> Tensor:
-        """Room for the slices of a stack. It is kept, since fresh memory costs more than the copy."""
-        rows = len(like) * self.count
-        if self._scratch is None or len(self._scratch) < rows:
-            self._scratch = like.new_empty((rows, self.length))
-        return self._scratch[:rows]
+        """Room for the slices of a stack."""
+        return self._scratch.room(len(like) * self.count, self.length, like.new_empty)
 
     def _in_rounds(self, slices: Tensor) -> tuple[Tensor, Tensor]:
         by_vector = slices.unflatten(0, (-1, self.count))
