@@ -4,6 +4,7 @@ import copy
 import io
 import math
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -43,10 +44,10 @@ def transcription(steps):
 
 
 class Training:
-    def __init__(self, **ddp):
+    def __init__(self, exchange="auto", **ddp):
         self.rank, self.model = join().rank, fresh_model()
         self.wrapped = DistributedDataParallel(self.model, **ddp)
-        self.state, hook = thinwire.ddp_hook(SPEC)
+        self.state, hook = thinwire.ddp_hook(SPEC, exchange=exchange)
         self.wrapped.register_comm_hook(self.state, hook)
         self.opt = torch.optim.AdamW(self.model.parameters(), 0.01)
         self.parts = (self.model, self.opt, self.state)
@@ -84,6 +85,12 @@ def first_launch():
 def second_launch(saved):
     own = Training(bucket_cap_mb=1e-4, find_unused_parameters=True).load(saved[join().rank])
     from_rank_0 = Training().load(saved[0])
+    flat, gathering = Training("flat"), Training("all-gather")
+    flat.run(range(1))
+    gathering.run(range(1))
+    flat.load(gathering.save())
+    with pytest.raises(thinwire.InputError, match="saved under the flat exchange"):
+        gathering.load(flat.save())
     return own.run(range(15, 30)), from_rank_0.run(range(15, 30)), own.state.traffic
 
 

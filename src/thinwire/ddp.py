@@ -162,13 +162,11 @@ class HookState:
         if saved["shapes"] != [list(shape) for shape in self._layout.shapes]:
             raise InputError("The hook's loaded state is that of a model with other parameters. Load its own, or none.")
         channel.cluster.ledger = Ledger(**saved["traffic"]).share(group.size, 1)
-        channel.forget_undelivered()
         if saved["place"] == [group.rank, group.size]:
+            channel.restore_undelivered(saved["undelivered"])
             self._oversent.copy_(saved["oversent"])
-            kept, undelivered = saved.get("undelivered"), channel.undelivered
-            if kept is not None and undelivered is not None and kept.shape == undelivered.shape:
-                undelivered.copy_(kept)
         else:
+            channel.forget_undelivered()
             self._oversent.zero_()
         if saved["memory"] is not None:
             channel.codec.memory = saved["memory"].to(self._flat.device, copy=True)

@@ -89,6 +89,15 @@ class Channel:
         if self.undelivered is not None:
             self.undelivered.zero_()
 
+    def restore_undelivered(self, saved: Tensor | None) -> None:
+        """From a checkpoint. One from under all-gather has None, and owes nothing."""
+        if saved is None:
+            self.forget_undelivered()
+        elif self.undelivered is None or self.undelivered.shape != saved.shape:
+            raise InputError("This state was saved under the flat exchange. Use the same exchange and compressor.")
+        else:
+            self.undelivered.copy_(saved)
+
     def _send(self, stack: Tensor, minus: Tensor | None) -> Tensor:
         self._encode(stack, minus)
         return self._dispatch()()

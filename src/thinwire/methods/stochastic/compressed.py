@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinwire.errors import InputError
 from thinwire.methods.base import Setup
 from thinwire.methods.stochastic.base import StepOptions, StochasticMethod
 from thinwire.methods.stochastic.exchange import open_channel
@@ -41,12 +40,9 @@ class CompressedMethod(StochasticMethod):
         return {"exchange": self.channel.exchange_name}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        saved, own = state.get("undelivered"), self.undelivered
-        if saved is not None and (own is None or own.shape != saved.shape):
-            raise InputError("This state was saved under the flat exchange. Use the same exchange and compressor.")
-        if state.keys() & set(self.per_worker):
-            self.channel.forget_undelivered()  # a state from under all-gather owes nothing
-        super().restore(state)
+        if state.keys() & {*self.per_worker, "undelivered"}:
+            self.channel.restore_undelivered(state.get("undelivered"))
+        super().restore({name: tensor for name, tensor in state.items() if name != "undelivered"})
 
     def forget_workers(self) -> None:
         """For when the workers' own state is lost."""
