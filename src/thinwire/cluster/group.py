@@ -21,7 +21,8 @@ Result = TypeVar("Result")
 
 DEFAULT_TIMEOUT = 300.0
 CPU = torch.device("cpu")
-GATHER = 1  # the tag that keeps a gather's messages apart from those of `swap`
+# Tags, so that ranks that are out of step never take one kind of message for another. Those of `swap` have 0.
+GATHER, DEAL = 1, 2
 
 
 @dataclass(frozen=True)
@@ -52,29 +53,26 @@ class Group:
 
     def gather_later(self, rows: Tensor) -> Callable[[], Tensor]:
         """Start a `gather`, and return the call that waits for it. Leave `rows` alone until then."""
+        return self.deal_later(rows, None, [len(rows)] * self.size)
+
+    def deal_later(self, rows: Tensor, sent: list[int] | None, expected: list[int]) -> Callable[[], Tensor]:
+        """Start sending so many of the rows to each process in turn, or with None all of them to each.
+
+        The returned call waits for the expected ones.
+        """
         if self.size == 1:
             return lambda: rows
-        gathered = rows.new_empty((self.size * len(rows), *rows.shape[1:]), device=self.device)
-        with self._carrying(gathered):
-            parts, own = list(gathered.chunk(self.size)), rows.to(self.device).contiguous()
-            if self.device.type != "cpu":
-                works = [dist.all_gather(parts, own, group=self.handle, async_op=True)]
-            else:
-                # gloo's own takes n − 1 trips. Receives go first, since each sends a note that it is ready, and
-                # behind a message that note would make the two directions take turns.
-                others = [(self.rank + shift) % self.size for shift in range(1, self.size)]
-                works = [dist.irecv(parts[rank], group=self.handle, group_src=rank, tag=GATHER) for rank in others]
-                works += [dist.isend(own, group=self.handle, group_dst=rank, tag=GATHER) for rank in others]
-                parts[self.rank].copy_(own)
-        return partial(self._arrival, works, gathered, rows.device)
-
-    def deal_later(self, rows: Tensor, sent: list[int], expected: list[int]) -> Callable[[], Tensor]:
-        """Start sending so many of the rows to each process in turn. The returned call waits for the expected ones."""
         dealt = rows.new_empty((sum(expected), *rows.shape[1:]), device=self.device)
         with self._carrying(dealt):
-            own = rows.to(self.device).contiguous()
-            work = dist.all_to_all_single(dealt, own, expected, sent, group=self.handle, async_op=True)
-        return partial(self._arrival, [work], dealt, rows.device)
+            parts, own = list(dealt.split(expected)), rows.to(self.device).contiguous()
+            if self.device.type == "cpu":
+                outgoing, tag = ([own] * self.size, GATHER) if sent is None else (own.split(sent), DEAL)
+                works = self._point_to_point(outgoing, parts, tag)
+            elif sent is None:
+                works = [dist.all_gather(parts, own, group=self.handle, async_op=True)]
+            else:
+                works = [dist.all_to_all_single(dealt, own, expected, sent, group=self.handle, async_op=True)]
+        return partial(self._arrival, works, dealt, rows.device)
 
     def collect(self, tensor: Tensor) -> list[Tensor]:
         """Every process's tensor on rank 0's CPU, and an empty list elsewhere."""
@@ -129,6 +127,18 @@ class Group:
             if text is not None:
                 raise InputError(text)
         return result
+
+    def _point_to_point(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int) -> list[Any]:
+        """In one trip, where gloo's all-gather takes n − 1.
+
+        Receives go first, since each sends a note that it is ready, and behind a message that note would make the
+        two directions take turns.
+        """
+        others = [(self.rank + shift) % self.size for shift in range(1, self.size)]
+        works = [dist.irecv(incoming[rank], group=self.handle, group_src=rank, tag=tag) for rank in others]
+        works += [dist.isend(outgoing[rank], group=self.handle, group_dst=rank, tag=tag) for rank in others]
+        incoming[self.rank].copy_(outgoing[self.rank])
+        return works
 
     def _arrival(self, works: list[Any], result: Tensor, device: torch.device) -> Tensor:
         with self._carrying(result):

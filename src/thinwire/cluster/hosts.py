@@ -25,13 +25,7 @@ class Hosts(Group):
     def broadcast_(self, tensor: Tensor, source: int = 0) -> Tensor:
         return self.within.broadcast_(super().broadcast_(tensor, source) if self.within.rank == 0 else tensor)
 
-    def gather_later(self, rows: Tensor) -> Callable[[], Tensor]:
-        if self.within.rank:
-            return lambda: self.within.broadcast_(rows.new_empty((self.size * len(rows), *rows.shape[1:])))
-        arrival = super().gather_later(rows)
-        return lambda: self.within.broadcast_(arrival())
-
-    def deal_later(self, rows: Tensor, sent: list[int], expected: list[int]) -> Callable[[], Tensor]:
+    def deal_later(self, rows: Tensor, sent: list[int] | None, expected: list[int]) -> Callable[[], Tensor]:
         if self.within.rank:
             return lambda: self.within.broadcast_(rows.new_empty((sum(expected), *rows.shape[1:])))
         arrival = super().deal_later(rows, sent, expected)
