@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import thinwire
 from thinwire import kernels
-from thinwire.compress import Key
+from thinwire.compress import Key, sparse
 from thinwire.compress.topk_select import Selector
 from thinwire.layout import Layout
 
@@ -93,7 +93,7 @@ def test_short_codes_stand_for_the_mean_of_their_class(width, d, ratio, double):
         thinwire.compressor(f"topk:{ratio}:{width}bit"),
     )
     expected = torch.zeros_like(vector)
-    for group in vector.abs().topk(codec.kept(d)).indices.sort().values.split(128):
+    for group in vector.abs().topk(sparse.kept(codec.ratio, d)).indices.sort().values.split(128):
         values = vector[group].double()
         large = values.abs() > (values.abs().mean() if width == 2 else torch.inf)
         for members in (sign & size for sign in (values < 0, values > 0) for size in (large, ~large)):

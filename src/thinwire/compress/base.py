@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from thinwire import seeds
-from thinwire.errors import InputError
+from thinwire.errors import InputError, unknown
 from thinwire.layout import Layout
 
 
@@ -27,6 +27,15 @@ class Key(NamedTuple):
 def padded(bits: int) -> int:
     """The bytes of the whole 64-bit words that hold this many bits."""
     return -(-bits // 64) * 8
+
+
+def require_variants(name: str, words: Sequence[str], known: Sequence[str] = ()) -> None:
+    """Refuse the further words of a spec, unless the compressor of this name knows them."""
+    if words and not known:
+        raise InputError(f"The compressor {name} takes no arguments, but got {':'.join(words)!r}.")
+    for word in words:
+        if word not in known:
+            raise unknown(f"{name} variant", word, known)
 
 
 class Codec(ABC):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thinwire.compress.base import Codec, Compressor, Key, padded
-from thinwire.errors import InputError
+from thinwire.compress.base import Codec, Compressor, Key, padded, require_variants
 from thinwire.layout import Layout
 
 
@@ -14,8 +13,7 @@ from thinwire.layout import Layout
 class Identity(Compressor):
     @classmethod
     def parse(cls, *words: str) -> "Identity":
-        if words:
-            raise InputError(f"The compressor none takes no arguments, but got {':'.join(words)!r}.")
+        require_variants("none", words)
         return cls()
 
     def bind(self, layout: Layout, like: Tensor) -> Codec:

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from thinwire import kernels
-from thinwire.compress import draws
-from thinwire.compress.base import Codec, Compressor, Key, padded
+from thinwire.compress import draws, sparse
+from thinwire.compress.base import Codec, Compressor, Key, padded, require_variants
 from thinwire.compress.draws import draw
-from thinwire.compress.topk import TopK
-from thinwire.errors import InputError, unknown
+from thinwire.errors import InputError
 from thinwire.kernels import kernel
 from thinwire.layout import Layout
 from thinwire.options import SHARE, number_in
@@ -34,16 +33,14 @@ class RandK(Compressor):
 
     @classmethod
     def parse(cls, ratio: str = "0.1", *words: str) -> "RandK":
-        for word in words:
-            if word != "bfloat16":
-                raise unknown("Rand-K variant", word, ("bfloat16",))
+        require_variants("Rand-K", words, ("bfloat16",))
         return cls(number_in(ratio), bool(words))
 
     def bind(self, layout: Layout, like: Tensor) -> Codec:
         if not layout.size:
             raise InputError("Rand-K cannot keep an entry of an empty tensor. Leave it out.")
         path = KernelCodec if kernels.runs_kernels(like) else TorchCodec
-        k = TopK(self.ratio).kept(layout.size)
+        k = sparse.kept(self.ratio, layout.size)
         return path(layout.size, k, like.dtype, torch.bfloat16 if self.bfloat16 else like.dtype)
 
 
@@ -92,12 +89,7 @@ class TorchCodec(RandKCodec):
         self._values(out).copy_(stack.gather(1, places) - (0 if minus is None else minus.gather(1, places)))
 
     def add(self, messages: Tensor, key: Key, into: Tensor, weights: Tensor | None = None) -> None:
-        places, values = self._places(key, into.device), self._values(messages).to(self.dtype)
-        if weights is None:
-            into.scatter_add_(1, places, values)
-            return
-        for where, what, weight in zip(places, values, weights.tolist(), strict=True):
-            into.scatter_add_(0, where, what * weight)
+        sparse.scatter(self._places(key, into.device), self._values(messages).to(self.dtype), into, weights)
 
     def _places(self, key: Key, device: torch.device) -> Tensor:
         numbers = torch.arange(self.k, device=device)

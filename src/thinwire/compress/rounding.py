@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from thinwire.compress import block_kernels, draws
-from thinwire.compress.base import Codec, Compressor, Key
+from thinwire.compress.base import Codec, Compressor, Key, require_variants
 from thinwire.compress.block_kernels import BLOCK, TOP_CODE
 from thinwire.compress.blocks import INTEGERS, BlockCodec, block_sums
-from thinwire.errors import unknown
 from thinwire.layout import Layout
 from thinwire.options import Rule, number_in
 
@@ -56,9 +55,7 @@ class Natural(Compressor):
 
 
 def _unbiased(name: str, words: tuple[str, ...]) -> bool:
-    for word in words:
-        if word != "unbiased":
-            raise unknown(f"{name} variant", word, ("unbiased",))
+    require_variants(name, words, ("unbiased",))
     return bool(words)
 
 

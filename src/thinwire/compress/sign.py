@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from thinwire.compress import block_kernels
-from thinwire.compress.base import Codec, Compressor, Key
+from thinwire.compress.base import Codec, Compressor, Key, require_variants
 from thinwire.compress.blocks import BLOCK, INTEGERS, BlockCodec, block_sums
-from thinwire.errors import InputError
 from thinwire.layout import Layout
 
 
@@ -21,8 +20,7 @@ from thinwire.layout import Layout
 class Sign(Compressor):
     @classmethod
     def parse(cls, *words: str) -> "Sign":
-        if words:
-            raise InputError(f"The compressor sign takes no arguments, but got {':'.join(words)!r}.")
+        require_variants("sign", words)
         return cls()
 
     def bind(self, layout: Layout, like: Tensor) -> Codec:

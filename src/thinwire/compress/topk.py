@@ -5,7 +5,6 @@ A message is the Elias-Fano code of the ascending indices, then the values. The 
 within a bit of the entropy, at a size that is known in advance, as all-gather needs.
 """
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -16,11 +15,11 @@ import torch
 from torch import Tensor
 
 from thinwire import kernels
-from thinwire.compress import bits, topk_kernels
-from thinwire.compress.base import Codec, Compressor, Key, padded
+from thinwire.compress import bits, sparse, topk_kernels
+from thinwire.compress.base import Codec, Compressor, Key, padded, require_variants
 from thinwire.compress.topk_levels import LevelsCodec
 from thinwire.compress.topk_select import Selector
-from thinwire.errors import InputError, unknown
+from thinwire.errors import InputError
 from thinwire.kernels import array
 from thinwire.layout import Layout
 from thinwire.options import SHARE, number_in
@@ -40,9 +39,7 @@ class TopK(Compressor):
 
     @classmethod
     def parse(cls, ratio: str = "0.1", *words: str) -> "TopK":
-        for word in words:
-            if word not in (*VALUES, "tensor"):
-                raise unknown("Top-K variant", word, (*VALUES, "tensor"))
+        require_variants("Top-K", words, (*VALUES, "tensor"))
         values, *others = [word for word in VALUES if word in words] or ["bfloat16"]
         if others:
             raise InputError(f"Top-K's values cannot be both {values} and {others[0]}. Drop one.")
@@ -56,16 +53,12 @@ class TopK(Compressor):
         if not layout.size:
             raise InputError("Top-K cannot keep an entry of an empty tensor. Leave it out.")
         bounds = layout.bounds if self.per_tensor else [0, layout.size]
-        segments = [Segment(a, b, self.kept(b - a)) for a, b in pairwise(bounds) if a < b]
+        segments = [Segment(a, b, sparse.kept(self.ratio, b - a)) for a, b in pairwise(bounds) if a < b]
         path = KernelCodec if kernels.runs_kernels(like) else TorchCodec
         codec = path(segments, like.dtype, torch.bfloat16 if self.values == "bfloat16" else like.dtype)
         if self.values not in WIDTHS:
             return codec
         return LevelsCodec(codec, codec.k, codec.value_start, like.dtype, WIDTHS[self.values], len(segments) == 1)
-
-    def kept(self, length: int) -> int:
-        # Rounding first keeps 0.29 × 100 from falling to 28.
-        return max(1, math.floor(round(self.ratio * length, 6)))
 
 
 class Segment(NamedTuple):
@@ -133,13 +126,7 @@ class TorchCodec(TopKCodec):
         high = torch.searchsorted(bitmap.cumsum(1), ranks, right=True) - ranks
         low = bits.unpack(messages[:, self.low_start : self.value_start], self.low_bits, self.k)
         indices = ((high << self.low_bits) | low).clamp_(0, self.length - 1)  # a damaged message stays in bounds
-        values = self._values(messages).to(self.dtype)
-        if weights is None:
-            into.scatter_add_(1, indices, values)
-            return
-        # One message at a time has no repeated index, so the sum's order is the same everywhere.
-        for where, what, weight in zip(indices, values, weights.tolist(), strict=True):
-            into.scatter_add_(0, where, what * weight)
+        sparse.scatter(indices, self._values(messages).to(self.dtype), into, weights)
 
     def _ranks(self, like: Tensor) -> Tensor:
         return torch.arange(self.k, device=like.device)
