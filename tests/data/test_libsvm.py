@@ -80,3 +80,9 @@ def test_any_bytes_give_a_valid_matrix_or_a_clean_error(content):
         part = libsvm.read("f", content)
         part.X.check_format(full_check=True)
         assert np.isfinite(part.X.data).all() and (part.y is None or len(part.y) == part.rows)
+
+
+def test_numbers_are_read_as_python_reads_them():
+    spellings = ["+1", "-.5", "5.", "+5.e+3", "007", "1E-2", "4e-324", "1e-999", "9007199254740993", "0." + "3" * 400]
+    part = libsvm.read("f", "".join(f"{one}\t 1:{one} \n" for one in spellings).encode())
+    assert part.y.tolist() == part.X.data.tolist() == list(map(float, spellings))

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 from scipy import sparse
+from scipy.io import mmread
 
 from thinwire.data import limits
 from thinwire.data.part import Arrays
@@ -20,12 +21,15 @@ _LINES = {
 }
 _REMARKS = re.compile(rb"#[^\n]*|(?<=[ \t])qid:\d+")
 _CHUNK = 1 << 22
+_ONE_A_LINE = bytes.maketrans(b": \t", b"\n\n\n")
 
 
 def read(name: str, content: bytes) -> Arrays:
-    """scikit-learn's reader refuses unsorted indices and names no line, so a pattern checks and NumPy parses."""
-    text = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if b"#" in text or b"qid:" in text:
+    """scikit-learn's reader refuses unsorted indices and names no line, so a pattern checks and SciPy parses."""
+    text = content.removeprefix(b"\xef\xbb\xbf")
+    if b"\r" in text:
+        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"#" in text or b"q" in text:
         text = _REMARKS.sub(b"", text)
     labelled = not re.match(rb"\s*+\d++:", text)
     stream, chunks, first_line = io.BytesIO(text), [], 1
@@ -54,8 +58,8 @@ def _parse(name: str, lines: list[bytes], first_line: int, labelled: bool) -> tu
         _refuse(f"{name}, line {first_line + bad}", lines[bad], labelled)
     filled = np.flatnonzero([not line.isspace() for line in lines])
     lengths = np.array([line.count(b":") for line in lines])[filled]
-    numbers = np.fromstring(text.replace(b":", b" "), sep=" ") if len(filled) else np.empty(0)
     stops = (2 * lengths + labelled).cumsum()
+    numbers = _numbers(text, stops[-1]) if len(filled) else np.empty(0)
     label_places = stops - 2 * lengths - 1 if labelled else stops[:0]
     indices, values = np.delete(numbers, label_places).reshape(-1, 2).T
     if indices.max(initial=0) > limits.FEATURES:
@@ -68,6 +72,12 @@ def _parse(name: str, lines: list[bytes], first_line: int, labelled: bool) -> tu
         row = stops.searchsorted(finite.argmin(), side="right")
         raise InputError(f"{name}, line {first_line + filled[row]}: a number is too large for float64.")
     return first_line + filled, lengths, numbers[label_places], indices.astype(np.int32), values.copy()
+
+
+def _numbers(text: bytes, count: int) -> np.ndarray:
+    """As a Matrix Market column, whose reader is ten times as fast as NumPy's but takes no plus signs."""
+    header = b"%%%%MatrixMarket matrix array real general\n%d 1\n" % count
+    return mmread(io.BytesIO(header + text.translate(_ONE_A_LINE, b"+"))).ravel()
 
 
 def _refuse(where: str, line: bytes, labelled: bool) -> NoReturn:
