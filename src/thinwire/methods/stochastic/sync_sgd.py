@@ -28,17 +28,23 @@ class SyncSGD(StochasticMethod):
         self.velocity: Tensor | None = self.x.new_zeros(len(self.x)) if options.momentum else None
 
     def step(self, oracle: Oracle) -> Outcome:
-        direction, weights = torch.zeros_like(self.x), self.cluster.local_weights.to(self.x)
-        for part in turns(oracle):
-            oracle.draw()
-            direction.addmv_(oracle.gradient(self.x).T, weights[part])
-        self.cluster.total(direction)
+        direction = self.cluster.total(self._local_sum(oracle))
         if not math.isfinite(peaks_of(direction)):
             return NOT_FINITE
         if self.velocity is not None:
             self.velocity.mul_(self.options.momentum).add_(direction)
             nesterov = self.options.nesterov
-            direction = direction.add_(self.velocity * self.options.momentum) if nesterov else self.velocity
+            direction = (self.velocity * self.options.momentum).add_(direction) if nesterov else self.velocity
         self.descent.apply(self.x, direction, self.gamma())
         self.t += 1
         return MOVED
+
+    def _local_sum(self, oracle: Oracle) -> Tensor:
+        if self.cluster.workers == 1:  # nothing is weighed or summed, so the oracle's own vector serves
+            oracle.draw()
+            return oracle.gradient(self.x)[0]
+        total, weights = torch.zeros_like(self.x), self.cluster.local_weights.to(self.x)
+        for part in turns(oracle):
+            oracle.draw()
+            total.addmv_(oracle.gradient(self.x).T, weights[part])
+        return total
