@@ -119,7 +119,7 @@ def _array(name: str, stream: IO[bytes], size: int) -> np.ndarray:
         raise InputError(f"{name} holds pickled Python objects, which are never loaded. Save plain arrays.")
     claimed = math.prod(shape) * dtype.itemsize
     if claimed <= size:
-        limits.require_memory(2 * claimed, name, "Give each host a part of it.")
+        limits.require_memory(2 * claimed, name)
     content = stream.read(claimed) if 0 < claimed <= size and min(shape, default=1) > 0 else b""
     if not content or len(content) != claimed or dtype.shape:
         raise InputError(

@@ -204,7 +204,7 @@ def _common_shape(pool: Pool) -> list[int]:
 def _rows_of_shape(part: Arrays, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if part.X.shape[1:] != shape:
         raise InputError(f"{part.name} has rows of shape {part.X.shape[1:]}, but training had {shape}.")
-    limits.require_memory(4 * len(rows) * math.prod(shape), part.name, "Give each host a part of it.")
+    limits.require_memory(4 * len(rows) * math.prod(shape), part.name)
     return np.ascontiguousarray(part.X[rows])
 
 

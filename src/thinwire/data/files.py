@@ -83,7 +83,7 @@ def _in_counting_order(path: Path) -> str:
 def read(name: str) -> bytes:
     """The file's content, unpacked if it is gzip, bzip2, xz, or a zip of one data file."""
     with _opened(name) as file:
-        limits.require_memory(2 * Path(name).stat().st_size, name, "Give each host a part of it.")
+        limits.require_memory(2 * Path(name).stat().st_size, name)
         content = file.read()
         for signature, unpack in _UNPACKERS.items():
             if re.match(signature, content):
@@ -138,5 +138,5 @@ def _drain(stream: Any, name: str) -> bytes:
     content = io.BytesIO()
     while chunk := stream.read(1 << 24):
         content.write(chunk)
-        limits.require_memory(4 * content.tell(), f"Unpacked, {name}", "Give each host a part of it.")
+        limits.require_memory(4 * content.tell(), f"Unpacked, {name}")
     return content.getvalue()

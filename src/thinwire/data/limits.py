@@ -30,7 +30,7 @@ def threads() -> int:
     return int(given) if given.isdecimal() else 0
 
 
-def require_memory(needed: int, what: str, advice: str) -> None:
+def require_memory(needed: int, what: str, advice: str = "Give each host a part of it.") -> None:
     if needed > memory():
         raise InputError(
             f"{what} would need about {needed / 1e9:,.1f} GB of memory, and this machine has "

@@ -1,11 +1,10 @@
 """A table's columns as features: numbers and dates standardised, and a feature for each category."""
 
-import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,38 +13,17 @@ import numpy as np
 
 from thinwire.data import limits
 from thinwire.data.features import Features
-from thinwire.data.moments import Moments
 from thinwire.data.part import IN_MEMORY, Part
 from thinwire.data.pool import Pool
-from thinwire.data.spelling import commonest, fold_value
 from thinwire.data.tables import readers
-from thinwire.data.tables.notation import DATE, MISSING, NUMBER, TEXT
+from thinwire.data.tables.column import Column, classify
+from thinwire.data.tables.notation import DATE, NUMBER, TEXT
 from thinwire.data.tables.survey import Survey
 from thinwire.data.tables.table import Table, made_up_name
 from thinwire.data.wording import count, joined, listing, quote
 from thinwire.errors import InputError
 
-# Up to this share of words among numbers are mistakes, to be refused. More make a column of categories.
-_STRAY_SHARE = 0.05
-# A text column is an id if it has this many different values for each filled cell.
-_ID_SHARE = 0.8
-_ID_SAMPLE, _FEWEST_IDS = 4096, 6
 _BLOCK = 1 << 15
-
-
-@dataclass
-class Column:
-    name: str
-    kind: str
-    mean: float = 0.0
-    scale: float = 1.0
-    unit: str = ""
-    # Each in its commonest spelling. The empty one stands for a missing cell.
-    categories: list[str] = field(default_factory=list)
-
-    @property
-    def width(self) -> int:
-        return len(self.categories) if self.kind == TEXT else 1
 
 
 @dataclass
@@ -78,16 +56,17 @@ class Columns(Features):
         names = [name for name in header if name != label and name not in ignored]
         found = pool.ask(lambda table: [table.named, sorted(table.notations), _surveys(table, names)])
         named, shown, by_table = zip(*found, strict=True)
-        surveys = {name: _merged([Survey(*one[at]) for one in by_table]) for at, name in enumerate(names)}
-        ids = _ids(pool, {name: one.filled for name, one in surveys.items() if _kind(one) == TEXT})
-        columns = [Column(name, _kind(one), unit=one.unit) for name, one in surveys.items() if name not in ids]
+        surveys = {name: Survey.merge([Survey(*one[at]) for one in by_table]) for at, name in enumerate(names)}
+        columns, ids = classify(pool, surveys)
         fitted = cls(header, label, columns, sorted(set().union(*shown)))
 
-        summaries = pool.ask(lambda table, kept: [fitted._summary(table, one, kept) for one in columns], training)
+        summaries = pool.ask(
+            lambda table, kept: [one.summary(table, kept, fitted.notations) for one in columns], training
+        )
         total = sum(pool.ask(lambda table, kept: len(kept), training))
         gaps, constant, numbering = {}, [], []
         for column, parts in zip(columns, zip(*summaries, strict=True), strict=True):
-            filled, varies = _learn(column, parts)
+            filled, varies = column.learn(parts)
             if not varies:
                 constant.append(column.name)
             elif (
@@ -118,24 +97,6 @@ class Columns(Features):
             )
         notes += [*fitted._describe(), *remarks, *fitted._describe_gaps(gaps, "")]
         return fitted
-
-    def _summary(self, table: Table, column: Column, rows: np.ndarray) -> Moments | dict[str, int]:
-        if column.kind != TEXT:
-            values = self._values(table, column)[rows]
-            with np.errstate(over="ignore", invalid="ignore"):
-                return Moments.of(values[~np.isnan(values)])
-        counts = table.cells(table.column(column.name)).counts(rows)
-        return counts | {"": counts.get("", 0) + len(rows) - sum(counts.values())}
-
-    def _values(self, table: Table, column: Column) -> np.ndarray:
-        at = table.column(column.name)
-        unit = table.surveys[at].unit
-        if unit and column.unit and unit != column.unit:
-            raise InputError(
-                f"{table.name} has the column {quote(column.name)} in {quote(unit)}, but the training data has "
-                f"it in {quote(column.unit)}. Use one unit."
-            )
-        return table.values(at, column.kind, self.notations)
 
     def _describe(self) -> list[str]:
         titles = {NUMBER: "Numbers, standardised", DATE: "Dates, as standardised days", TEXT: "Categories"}
@@ -202,10 +163,10 @@ class Columns(Features):
         gaps, unseen, sources = {}, {}, []
         for column in self.columns:
             if column.kind == TEXT:
-                sources.append(places := _places(part, column))
+                sources.append(places := column.places(part))
                 unseen[column.name] = int(np.count_nonzero(places < 0))
             else:
-                sources.append(values := self._values(part, column))
+                sources.append(values := column.values(part, self.notations))
                 gaps[column.name] = int(np.count_nonzero(np.isnan(values)))
         notes += self._describe_gaps(gaps, f" of {part.name}")
         if new := [f"{cells:,} in {quote(name)}" for name, cells in unseen.items() if cells]:
@@ -217,7 +178,7 @@ class Columns(Features):
         shape, width = (len(rows), len(self.columns)), self.shape[0]
         size = np.dtype(self.dtype).itemsize
         needed = len(rows) * ((size + 4) * shape[1] if sparse else size * width)
-        limits.require_memory(2 * needed, f"{name}, as {width:,} features,", "Give each host a part of it.")
+        limits.require_memory(2 * needed, f"{name}, as {width:,} features,")
         dense = None if sparse else np.zeros((len(rows), width), self.dtype)
         values, indices = (np.empty(shape if dense is None else 0, dtype) for dtype in (self.dtype, np.int32))
 
@@ -256,65 +217,3 @@ class Columns(Features):
 
 def _surveys(table: Table, names: list[str]) -> list[Survey]:
     return [table.surveys[table.column(name)] for name in names]
-
-
-def _merged(surveys: list[Survey]) -> Survey:
-    *counts, values, words, units = zip(*surveys, strict=True)
-    return Survey._make([*map(sum, counts), max(values), max(words), next(filter(None, units), "")])
-
-
-def _kind(survey: Survey) -> str:
-    """Numbers with a few words among them count as numbers, so that reading them names the words."""
-    kind, fitting = max((NUMBER, survey.number), (DATE, survey.date), key=lambda pair: pair[1])
-    strays = survey.filled - fitting
-    are_rare = strays < fitting and strays <= max(2, _STRAY_SHARE * survey.filled)
-    stand_for_gaps = survey.words <= 3 and survey.values > 20
-    return kind if are_rare or stand_for_gaps else TEXT
-
-
-def _ids(pool: Pool, filled: dict[str, float]) -> list[str]:
-    """Different values are counted by a sample of their hashes, so that no id leaves its file."""
-    shares = {name: min(1, _ID_SAMPLE / cells) for name, cells in filled.items() if cells >= _FEWEST_IDS}
-    found = pool.ask(lambda table: [table.hashes(table.column(name), share) for name, share in shares.items()])
-    ids = []
-    for (name, share), hashes in zip(shares.items(), zip(*found, strict=True), strict=True):
-        different = len(set().union(*hashes)) / share
-        if different >= _ID_SHARE * filled[name]:
-            ids.append(name)
-        elif different > limits.CATEGORIES:
-            raise InputError(
-                f"The column {quote(name)} has about {different:,.0f} categories, past the limit of "
-                f"{limits.CATEGORIES:,}. Leave it out with --ignore."
-            )
-    return ids
-
-
-def _learn(column: Column, summaries: Sequence[Any]) -> tuple[int, bool]:
-    """Fill the column in from all files' summaries. Gives its filled cells, and whether it varies."""
-    if column.kind != TEXT:
-        moments = Moments.merge(summaries)
-        if not np.isfinite(moments.squares):
-            raise InputError(f"The column {quote(column.name)} has numbers too large to square. Correct them.")
-        column.mean, column.scale = moments.mean, moments.deviation
-        return moments.size, moments.deviation > 0
-    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for counts in summaries:
-        for spelling, cells in counts.items():
-            if cells:
-                spellings[_category(spelling)][spelling.strip()] += cells
-    column.unit = ""
-    column.categories = [key and commonest(seen) for key, seen in sorted(spellings.items())]
-    return sum(seen.total() for key, seen in spellings.items() if key), len(spellings) > 1
-
-
-def _category(spelling: str) -> str:
-    """pandas writes 3 as 3.0 in a column with gaps."""
-    key = fold_value(spelling)
-    return "" if key in MISSING else key[:-2] if re.fullmatch(r"-?[0-9]+\.0", key) else key
-
-
-def _places(table: Table, column: Column) -> np.ndarray:
-    """Each row's category, or -1 for one that training did not see."""
-    cells = table.cells(table.column(column.name))
-    place_of = {_category(category): at for at, category in enumerate(column.categories)}
-    return cells.translate([place_of.get(_category(value), -1) for value in cells.values], place_of.get("", -1))

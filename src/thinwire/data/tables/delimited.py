@@ -40,7 +40,7 @@ def from_text(name: str, text: Text, known: Sequence[str], again: Callable[[], T
     width = table_width(rows)
     require_size(name, len(text.content) * head[-1].last_line // text.start_of(head[-1].last_line + 1), width)
     skipped, has_header = find_start(rows, known)
-    first_line = head[skipped].last_line + 1 if has_header else head[skipped].first_line
+    start = head[skipped].last_line + 1 if has_header else head[skipped].first_line
     header = head[skipped].cells if has_header else None
     names = rows[skipped] if has_header else [made_up_name(at) for at in range(width)]
 
@@ -52,21 +52,21 @@ def from_text(name: str, text: Text, known: Sequence[str], again: Callable[[], T
         table.notes.append(f"has {count(skipped, 'row')} above the table, from {quote(rows[0][0])}: skipped")
     if not has_header and len(head[skipped].cells) > width:
         table.notes.append(f"has nothing in its last column, so {names[-1]} counts as the last")
-    header_line = text.content[text.start_of(head[skipped].first_line) : text.start_of(first_line)]
+    header_line = text.content[text.start_of(head[skipped].first_line) : text.start_of(start)]
     try:
         with tempfile.TemporaryDirectory(prefix="thinwire-") as folder:
             path = Path(folder, "table.csv")
-            path.write_bytes(_body(text.content, text.start_of(first_line), header_line, table.notes))
+            path.write_bytes(_body(text.content, text.start_of(start), header_line, table.notes))
             is_large = len(text.content) > _LARGE and text.separator == ","
             _fill(table, names, path, rows[skipped + has_header :] if is_large else [])
     except duckdb.Error as error:
-        raise _malformed(name, text, first_line, width, error) from None
+        raise _malformed(name, text, start, width, error) from None
     except OSError as error:
         raise InputError(f"{name} cannot be copied for parsing: {error.strerror}. Set TMPDIR elsewhere.") from None
 
     def line_of(row: int) -> int:
-        data = (one for one in again().records() if one.first_line >= first_line and one.cells != header)
-        return next((one.first_line for one in islice(data, row, None)), first_line + row)
+        data = (one for one in again().records() if one.first_line >= start and one.cells != header)
+        return next((one.first_line for one in islice(data, row, None)), start + row)
 
     table.line_of = line_of
     return table

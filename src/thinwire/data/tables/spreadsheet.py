@@ -64,7 +64,7 @@ def _require_room(name: str, content: bytes) -> None:
     for member in archive.infolist():
         if not re.fullmatch(r"xl/worksheets/[^/]+\.xml", member.filename):
             continue
-        limits.require_memory(member.file_size, f"Unpacked, {name}", "Give each host a part of it.")
+        limits.require_memory(member.file_size, f"Unpacked, {name}")
         with archive.open(member) as sheet:
             stated = _STATED_CORNER.search(head := sheet.read(4096))
             # A stated size also counts cells that are only formatted, so a large one proves nothing.

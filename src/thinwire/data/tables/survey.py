@@ -26,6 +26,12 @@ class Survey(NamedTuple):
     words: int = 0
     unit: str = ""
 
+    @classmethod
+    def merge(cls, surveys: Sequence["Survey"]) -> "Survey":
+        """Of one column in several files."""
+        *counts, values, words, units = zip(*surveys, strict=True)
+        return cls._make([*map(sum, counts), max(values), max(words), next(filter(None, units), "")])
+
 
 def take_survey(sql: DuckDBPyConnection, rows: int, width: int) -> list[Survey]:
     """Of the table `t`. A column that is too empty for the sample is surveyed whole."""

@@ -14,15 +14,14 @@ from thinwire.data import limits
 from thinwire.data.part import Cells, Part
 from thinwire.data.spelling import fold, fold_value
 from thinwire.data.tables import notation
-from thinwire.data.tables.notation import DATE, NUMBER, POINT, RIVALS
+from thinwire.data.tables.notation import NUMBER, RIVALS
 from thinwire.data.tables.survey import Survey, take_survey
+from thinwire.data.tables.values import read_values
 from thinwire.data.wording import listing, quote
 from thinwire.errors import InputError
 
-_CELLS_AT_ONCE = 1 << 19
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|BOOLEAN|DECIMAL\(.*")
 _NESTED = re.compile(r"(STRUCT|MAP|UNION)\(.*|.*\]|BLOB")
-_NAN, _MISFIT = "'nan'::DOUBLE", "'inf'::DOUBLE"
 
 
 class _Database:
@@ -66,6 +65,8 @@ class Table(Part):
         self.complete = True
         self.line_of: Callable[[int], int] | None = None
         self._read: dict[tuple[int, str], Any] = {}
+        # Readings in one notation that came with a neighbour's, until they are asked for.
+        self.read_early: dict[tuple[int, str], np.ndarray] = {}
 
     def fill(self, names: Sequence[str], select: str, parameters: Sequence[Any] = ()) -> None:
         """Take the rows of a query that gives the columns `c0`, `c1`, …"""
@@ -117,17 +118,17 @@ class Table(Part):
     def cells(self, at: int) -> Cells:
         """The column's cells as they were written."""
         if (at, "cells") not in self._read:
-            cell = self._text(at)
+            cell = self.text(at)
             self.sql.execute(f"CREATE TEMP TYPE e{at} AS ENUM (SELECT DISTINCT {cell} FROM t WHERE {cell} IS NOT NULL)")
             (values,) = self._one(f"SELECT enum_range(NULL::e{at})")
             kind = "SMALLINT" if len(values) < (1 << 15) - 1 else "INTEGER"
-            codes = self._array(f"coalesce(enum_code({cell}::e{at})::{kind}, -1)" if values else "-1")
+            codes = self.array(f"coalesce(enum_code({cell}::e{at})::{kind}, -1)" if values else "-1")
             self._read[at, "cells"] = Cells(values, codes)
         return self._read[at, "cells"]
 
     def hashes(self, at: int, share: float) -> list[int]:
         """The hashes of this share of the column's distinct cells. Every table picks the same cells."""
-        cell = self._text(at)
+        cell = self.text(at)
         query = f"SELECT list(DISTINCT hash({cell})) FROM t WHERE hash({cell}) <= ? AND {cell} IS NOT NULL"
         return self._one(query, [min(int(share * 2**64), 2**64 - 1)])[0] or []
 
@@ -164,92 +165,16 @@ class Table(Part):
         If both notations fit, the file's other columns decide, and then `hints`, which other files gave.
         """
         if (at, kind) not in self._read:
-            self._read[at, kind] = self._values(at, kind, hints)
+            self._read[at, kind] = read_values(self, at, kind, hints)
         return self._read[at, kind]
-
-    def _values(self, at: int, kind: str, hints: Iterable[str]) -> np.ndarray:
-        shown = [way for way in RIVALS[kind] if way in self.notations]
-        if kind == NUMBER and _NUMERIC.fullmatch(self.types[at]):
-            readings = {POINT: self._quickly(at, POINT)}
-        else:
-            readings = {}
-            for way in sorted(RIVALS[kind], key=lambda way: way not in shown):
-                readings[way] = self._reading(at, way)
-                if shown == [way] and not np.isinf(readings[way]).any():
-                    return readings[way]
-        misfits = {way: np.isinf(values) for way, values in readings.items()}
-        fitting = [way for way in readings if not misfits[way].any()]
-        if not fitting:
-            raise self._stray(at, kind, int(min(misfits.values(), key=np.count_nonzero).argmax()))
-        first, last = readings[fitting[0]], readings[fitting[-1]]
-        if not (differ := (first != last) & ~np.isnan(first)).any():
-            return first
-        row = int(differ.argmax())
-        if settled := notation.settle(kind, self._cell(at, row), self.separator, hints):
-            return readings[settled]
-        raise self._ambiguous(at, kind, row)
-
-    def _reading(self, at: int, way: str) -> np.ndarray:
-        """NaN for a missing cell, and infinity for one that does not fit."""
-        cell, unit = self._text(at), self.surveys[at].unit
-        values = self._quickly(at, way)
-        if (hard := np.isinf(values)).any():
-            thorough = notation.thorough(way, "clean", "bare", "$1")
-            values[hard] = self.sql.execute(
-                f"""SELECT CASE WHEN {notation.is_missing("clean")} THEN {_NAN}
-                    ELSE coalesce({thorough}, {_MISFIT}) END AS v
-                FROM (SELECT clean, {notation.bare("clean", "$1")} AS bare FROM (
-                    SELECT {notation.cleaned(cell)} AS clean FROM t
-                    WHERE isinf({self._quick(at, way, cell)})))""",
-                [unit],
-            ).fetchnumpy()["v"]
-        return values
-
-    def _quick(self, at: int, way: str, cell: str) -> str:
-        if way == POINT and _NUMERIC.fullmatch(self.types[at]):
-            return f"coalesce({cell}::DOUBLE, {_NAN})"
-        survey = self.surveys[at]
-        plain = "NULL" if survey.unit else notation.quick(way, f"{cell}::VARCHAR", has_flags=survey.values <= 2)
-        return f"coalesce({plain}, CASE WHEN {cell} IS NULL THEN {_NAN} ELSE {_MISFIT} END)"
-
-    def _quickly(self, at: int, way: str) -> np.ndarray:
-        """A query takes time for every column of the table, so one serves many neighbours that are alike."""
-        if (at, way) not in self._read:
-            reading = self._quick(at, way, "cell")
-            neighbours = range(at, min(len(self.names), at + 1 + _CELLS_AT_ONCE // max(self.rows, 500)))
-            alike = [
-                one
-                for one in neighbours
-                if (self.types[one], self._quick(one, way, "cell")) == (self.types[at], reading)
-            ]
-            cells = f"unnest([{', '.join(f'c{one}' for one in alike)}])" if alike[1:] else f"c{at}"
-            found = self._array(reading, f"(SELECT {cells} AS cell FROM t)").reshape(self.rows, len(alike))
-            self._read.update({(one, way): values for one, values in zip(alike, found.T, strict=True)})
-        return np.ascontiguousarray(self._read.pop((at, way)))
-
-    def _stray(self, at: int, kind: str, row: int) -> InputError:
-        return InputError(
-            f"{self.where(row)}: the column {quote(self.names[at])} needs {kind}s, but this cell is "
-            f"{quote(self._cell(at, row))}. Correct it or empty it, or leave the column out with --ignore."
-        )
-
-    def _ambiguous(self, at: int, kind: str, row: int) -> InputError:
-        doubt, advice = {
-            NUMBER: ("a decimal mark or a thousands separator", "Save the numbers without thousands separators"),
-            DATE: ("the day or the month first", "Write the dates as YYYY-MM-DD"),
-        }[kind]
-        return InputError(
-            f"{self.where(row)}: {quote(self._cell(at, row))} in the column {quote(self.names[at])} is "
-            f"ambiguous. It may have {doubt}, and no other cell tells which. {advice}."
-        )
 
     @cached_property
     def notations(self) -> set[str]:
         """The notations that some column of this file is certainly written in."""
         shown = set()
-        for survey, stored in zip(self.surveys, self.types, strict=True):
+        for at, survey in enumerate(self.surveys):
             fits = survey._asdict()
-            for one, other in () if _NUMERIC.fullmatch(stored) else RIVALS.values():
+            for one, other in () if self.is_numeric(at) else RIVALS.values():
                 if fits[one] != fits[other] and max(fits[one], fits[other]) == survey.filled:
                     shown.add(one if fits[one] > fits[other] else other)
         return shown
@@ -259,13 +184,18 @@ class Table(Part):
         found = take_survey(self.sql, self.rows, len(self.names))
         return [Survey(one.filled) if at in self.categorical else one for at, one in enumerate(found)]
 
-    def _text(self, at: int) -> str:
+    def is_numeric(self, at: int) -> bool:
+        """Whether the column is stored as numbers, and so has no notation."""
+        return bool(_NUMERIC.fullmatch(self.types[at]))
+
+    def text(self, at: int) -> str:
+        """The column as text, for a query."""
         return f"c{at}" if self.types[at] == "VARCHAR" else f"c{at}::VARCHAR"
 
-    def _cell(self, at: int, row: int) -> str:
-        return self._one(f"SELECT {self._text(at)} FROM t LIMIT 1 OFFSET ?", [row])[0].strip()
+    def cell(self, at: int, row: int) -> str:
+        return self._one(f"SELECT {self.text(at)} FROM t LIMIT 1 OFFSET ?", [row])[0].strip()
 
-    def _array(self, expression: str, source: str = "t") -> np.ndarray:
+    def array(self, expression: str, source: str = "t") -> np.ndarray:
         return np.asarray(self.sql.execute(f"SELECT {expression} AS v FROM {source}").fetchnumpy()["v"])
 
     def _one(self, query: str, parameters: Sequence[Any] = ()) -> tuple[Any, ...]:
@@ -278,7 +208,7 @@ def require_size(name: str, rows: int, columns: int) -> None:
             f"{name} has {columns:,} columns, past the limit of {limits.COLUMNS:,}. Save wider data as npz or LIBSVM."
         )
     what = f"{name}, with about {rows:,} rows of {columns:,} columns,"
-    limits.require_memory(24 * rows * columns, what, "Give each host a part of it.")
+    limits.require_memory(24 * rows * columns, what)
 
 
 def made_up_name(at: int) -> str:
