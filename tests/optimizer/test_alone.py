@@ -473,3 +473,32 @@ def test_the_defaults_reach_unscaled_targets():
     ones = torch.cat([X, torch.ones(442, 1)], 1)
     best = (ones @ torch.linalg.lstsq(ones, y[:, None]).solution - y[:, None]).square().mean()
     assert (model(X)[:, 0] - y).square().mean() <= 1.05 * best
+
+
+@pytest.mark.parametrize("method", ["hes", "ef21-nsgdm"])
+def test_the_defaults_keep_a_trained_model_and_resume_during_the_first_step(method):
+    x = 30 * torch.randn(256, 10, generator=torch.Generator().manual_seed(0))
+    y = (x[:, :3] + 0.5 * x[:, 3:6].roll(1, 0)).argmax(1)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 3))
+    adam = torch.optim.Adam(model.parameters(), 0.005)
+    for _ in range(100):
+        adam.zero_grad()
+        cross_entropy(model(x), y).backward()
+        adam.step()
+    trained = cross_entropy(model(x), y).item()
+
+    def train(model, opt, steps):
+        for _ in range(steps):
+            opt.zero_grad()
+            opt.backward(cross_entropy(model(x), y))
+            opt.step()
+        return cross_entropy(model(x), y).item()
+
+    fixed, opt = copy.deepcopy(model), Optimizer(model, method)
+    assert train(fixed, Optimizer(fixed, method, lr=1), 12) > 1.1 * trained
+    train(model, opt, 1)
+    other = copy.deepcopy(model)
+    resumed = Optimizer(other, method)
+    resumed.load_state_dict(opt.state_dict())
+    assert train(other, resumed, 11) == train(model, opt, 11) < trained

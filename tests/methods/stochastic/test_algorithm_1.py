@@ -199,6 +199,34 @@ def test_a_classifier_keeps_the_papers_step_size():
     assert torch.equal(found, fixed)
 
 
+def bowl(distance):
+    """½‖x‖² from this far away, where a step of length γ makes the gradient γ/distance − 1 times as steep."""
+    x0 = torch.full((400,), distance / 20, dtype=torch.float64)
+    return thinwire.problems.Function(lambda x, a: a.mean() * x.square().sum() / 2, x0, (torch.ones(4),))
+
+
+@pytest.mark.parametrize("method", ["hes", "mvr", "ef21-nsgdm"])
+@pytest.mark.parametrize(
+    ("distance", "returns", "length"), [(1 / 5, 0, 1), (1 / 21, 1, 1 / 20), (1 / 672, 2, 1 / 32 / 20)]
+)
+def test_a_first_step_that_overshoots_tenfold_is_taken_back(method, distance, returns, length):
+    problem = bowl(distance)
+    x = thinwire.minimize(problem, method, compressor="none", workers=2, steps=2 * returns + 1).x
+    torch.testing.assert_close(x, problem.x0 * (1 - length / distance), rtol=0, atol=1e-6 * length)
+
+
+@pytest.mark.parametrize("settings", [{}, {"start": "compressed"}, {"exchange": "flat"}, {"participation": 0.5}])
+def test_after_a_return_the_run_is_that_of_the_shorter_step(settings):
+    settings = {"compressor": "topk:0.25:exact", "workers": 2, "start": "dense", **settings}
+    found = thinwire.minimize(bowl(1 / 100), steps=12, **settings).x
+    torch.testing.assert_close(found, thinwire.minimize(bowl(1 / 100), steps=10, lr=1 / 32, **settings).x)
+
+
+def test_a_gradient_that_steepens_downhill_keeps_the_first_step():
+    hilltop = thinwire.problems.Function(lambda x, a: -(a * x).square().mean(), torch.tensor([0.01]), (torch.ones(2),))
+    assert torch.equal(*(thinwire.minimize(hilltop, steps=4, lr=lr).x for lr in (None, 1.0)))
+
+
 def test_a_zero_gradient_does_not_move(path):
     problem = thinwire.problems.Function(lambda x, a: (x * a).square().mean(), torch.zeros(3), (torch.ones(4, 3),))
     result = thinwire.minimize(problem, "hes", workers=2, steps=40)

@@ -44,7 +44,7 @@ class EF21(Tracking):
         # The share of the workers that speaks in each step. The others still update their vᵢ.
         participation: float = option(1.0, SHARE)
 
-    replicated = (*Tracking.replicated, "move", "reach", "path", "trail")
+    replicated = (*Tracking.replicated, "move", "reach", "path", "trail", "origin")
     per_worker = ("v", "estimates")
 
     def __init__(self, setup: Setup, options: Options, rule: str) -> None:
@@ -63,6 +63,8 @@ class EF21(Tracking):
         self.start = options.start if options.start != "auto" else "compressed" if pays else "dense"
         self.reach, self.path = 1.0, 0.0
         self.trail: Tensor | None = None
+        # The start, for as long as the first step is on trial.
+        self.origin: Tensor | None = None
         self._spare: Tensor | None = None
 
     def choices(self) -> dict[str, str]:
@@ -85,6 +87,10 @@ class EF21(Tracking):
         corrects = self.corrects()
         if not (self._update(oracle, corrects) if self.started else self._start(oracle)):
             return NOT_FINITE
+        if self._on_trial() and (overshoot := self.channel.mean_note()) > reach.OVERSHOT:
+            self._start_again(self.reach / overshoot)
+            return MOVED
+        self.origin = self.x.clone() if self.finds_reach and self.t == 0 else None
         if self._reviews_reach():
             self.trail = reach.extended(self.trail, self.x)
             self.reach = reach.revised(self.reach, self.trail, self.path, self.channel.mean_note())
@@ -117,6 +123,7 @@ class EF21(Tracking):
 
     def _update(self, oracle: Oracle, corrects: bool) -> bool:
         channel, fresh = self.channel, self.v
+        before = self.v.norm(dim=1) if self._on_trial() else None
         for part in turns(oracle):
             if part is EVERYONE:
                 # The new v goes beside the old, so that a step that any worker spoils changes nothing.
@@ -125,6 +132,8 @@ class EF21(Tracking):
                 self.v[part] = self._blended(oracle, corrects, self.v[part], channel.peaks[part])
         if self._reviews_reach():
             channel.notes.copy_(reach.agreement(fresh, self.g))
+        elif before is not None:
+            channel.notes.copy_(reach.overshoot(before, fresh, self.g))
         if isinstance(channel, PartialChannel) and (spoiled := channel.spoiled()).any():
             fresh[spoiled] = self.v[spoiled]  # if it is silent, it alone leaves this batch out
         if not self.track(fresh):
@@ -148,6 +157,17 @@ class EF21(Tracking):
             fresh = self._spare = torch.empty_like(v)
         blend(v, gradient, eta, fresh, correction is not None, peaks)
         return fresh
+
+    def _on_trial(self) -> bool:
+        return self.t == 1 and self.origin is not None
+
+    def _start_again(self, shorter: float) -> None:
+        assert self.origin is not None
+        self.x.copy_(self.origin)
+        self.g.zero_()
+        self.forget_workers()
+        self.reach, self.path, self.trail, self.origin = shorter, 0.0, None, None
+        self.t, self.started, self.drift = 0, False, 0.0
 
     def _reviews_reach(self) -> bool:
         return self.finds_reach and self.t % reach.WINDOW == 0

@@ -3,6 +3,9 @@
 Normalised steps travel only Σγ, about 28 in 1,000 steps, however far the optimum is, and they never come to
 rest however near it is. So after each window, γ₀ doubles if the iterate is marching, and halves if it swings
 about. A network's training resembles a random walk, which does neither, and so keeps Algorithm 1's γ₀ = 1.
+
+A window is too late for a model that is already trained, which one step of length 1 can ruin. So the first step is
+a trial, and is taken back if it lands far up the other side of the valley.
 """
 
 import math
@@ -20,6 +23,10 @@ WINDOW = 16
 SPANS = (1, 2, 4)
 # A loss with no minimum must not drive the weights to inf.
 FARTHEST = 2.0**40
+# The first step made the gradient up to 6 times steeper in fresh networks, and 15 to 30 times in trained ones.
+OVERSHOT = 10
+# So that one freak batch cannot stall a run. A step that is still too long is taken back again.
+LARGEST_CUT = 32
 
 
 class Course(NamedTuple):
@@ -43,6 +50,15 @@ class Course(NamedTuple):
 def agreement(v: Tensor, g: Tensor) -> Tensor:
     """Each worker's part of `Course.agreement`."""
     return (v @ g / (g @ g)).nan_to_num(0, 0, 0)
+
+
+def overshoot(before: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    """How many times steeper each worker's v is than its norm `before` the step along −g, or 0 if it is downhill.
+
+    Near a minimum, that is about how many times too long the step was.
+    """
+    steeper = v.norm(dim=1) / before.clamp(min=g.norm())
+    return steeper.where(v @ g < 0, 0).clamp(max=LARGEST_CUT).nan_to_num(0)
 
 
 def extended(trail: Tensor | None, x: Tensor) -> Tensor:
