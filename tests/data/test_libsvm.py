@@ -25,7 +25,7 @@ EXPECTED = [[0.5, 0, -2], [0, 0, 0], [0, 1000, 0]]
 )
 def test_forms_of_one_file(tmp_path, text):
     data = load(write(tmp_path / "data", text))
-    assert data.train.X.toarray().tolist() == EXPECTED
+    assert data.train.X.tolist() == EXPECTED
     assert (data.target.classes, data.train.y.tolist(), data.model) == ([-1, 1], [1, 0, 1], "linear")
 
 
@@ -40,14 +40,14 @@ def test_equals_scikit_learn_across_chunks(monkeypatch):
 
 def test_all_files_share_one_base_and_width(tmp_path):
     data = load(write(tmp_path / "a", "1 1:5\n"), write(tmp_path / "b", "2 0:7 3:9\n"))
-    assert data.train.X.toarray().tolist() == [[0, 5, 0, 0], [7, 0, 0, 9]]
+    assert data.train.X.tolist() == [[0, 5, 0, 0], [7, 0, 0, 9]]
 
 
 def test_a_test_file_may_be_narrower_or_wider_but_not_shifted(tmp_path):
     train = write(tmp_path / "a", "1 1:1 3:1\n2 2:1\n")
-    assert load(train, test=write(tmp_path / "b", "1 2:4\n")).held_out["test"].X.toarray().tolist() == [[0, 4, 0]]
+    assert load(train, test=write(tmp_path / "b", "1 2:4\n")).held_out["test"].X.tolist() == [[0, 4, 0]]
     wider = load(train, test=write(tmp_path / "c", "1 3:4 5:1 9:1\n"))
-    assert wider.held_out["test"].X.toarray().tolist() == [[0, 0, 4]] and "ignored 2 features" in said(wider)
+    assert wider.held_out["test"].X.tolist() == [[0, 0, 4]] and "ignored 2 features" in said(wider)
     with pytest.raises(InputError, match="shifted"):
         load(train, test=write(tmp_path / "d", "1 0:1 2:1\n"))
 

@@ -16,9 +16,15 @@ def start(names: Sequence[str]) -> None:
     _started.clear()
     if len(names) == 1 and Path(names[0]).is_file():
         pool = ThreadPoolExecutor(1)
-        _started[Source(names[0])] = pool.submit(formats.read, Source(names[0]))
+        _started[Source(names[0])] = pool.submit(_read_and_look, Source(names[0]))
         pool.shutdown(wait=False)
 
 
 def read(source: Source) -> Part:
     return _started.pop(source).result() if source in _started else formats.read(source)
+
+
+def _read_and_look(source: Source) -> Part:
+    part = formats.read(source)
+    part.look_ahead()
+    return part

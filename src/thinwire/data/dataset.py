@@ -22,6 +22,8 @@ from thinwire.data.wording import count, joined
 from thinwire.errors import InputError, unknown
 
 TEST_SHARE = 0.1
+# A linear model's training data with no more places than this is dense, which needs no kernel compiled or loaded.
+SMALL = 1 << 18
 
 
 class Rows(NamedTuple):
@@ -87,8 +89,10 @@ def load(request: Request, workers: int | None, split: str | None, seed: int, gr
         features: Features = roles.fit(pool, labelled.by_part(training), target, notes)
     else:
         features = fit_arrays(pool, labelled.by_part(training))
-    train = labelled.take(mine, features, [])
-    held_out = {name: labelled.take(labelled.my_share(rows), features, []) for name, rows in held.items()}
+    width = math.prod(features.shape)
+    dense_rows = 8 * SMALL // width if model == "linear" and len(training) * width <= SMALL else 0
+    train = labelled.take(mine, features, dense_rows, [])
+    held_out = {name: labelled.take(labelled.my_share(rows), features, dense_rows, []) for name, rows in held.items()}
     notes += [
         f"Held out {count(len(rows), 'row')}, chosen by the seed, as the {name} set." for name, rows in held.items()
     ]
@@ -96,10 +100,10 @@ def load(request: Request, workers: int | None, split: str | None, seed: int, gr
         tests.each(lambda part: features.admit(part, notes))
         tested = _Labelled(tests, target, notes)
         notes.append(f"Test set: {count(tested.total, 'row')} from {_origin(tests)}.")
-        held_out["test"] = tested.take(tested.my_share(np.arange(tested.total)), features, notes)
+        held_out["test"] = tested.take(tested.my_share(np.arange(tested.total)), features, dense_rows, notes)
 
     shape = "×".join(map(str, features.shape))
-    inputs = f"images of {shape}" if kind == "images" else count(math.prod(features.shape), "feature")
+    inputs = f"images of {shape}" if kind == "images" else count(width, "feature")
     notes[:0] = [
         f"Training on {count(len(training), 'row')} from {_origin(pool)}: {inputs}.",
         target.describe(),
@@ -199,8 +203,10 @@ class _Labelled:
             return numbers[(numbers >= self.bounds[0]) & (numbers < self.bounds[-1])]
         return np.array_split(numbers, self.pool.group.size)[self.pool.group.rank]
 
-    def take(self, numbers: np.ndarray, features: Features, notes: list[str]) -> Rows | None:
-        blocks = self.pool.each(lambda part, rows: features.encode(part, rows, notes), self.by_part(numbers))
+    def take(self, numbers: np.ndarray, features: Features, dense_rows: int, notes: list[str]) -> Rows | None:
+        """Up to `dense_rows` rows come as an array, even if the features are sparse."""
+        encode = features.encode_densely if 0 < len(numbers) <= dense_rows else features.encode
+        blocks = self.pool.each(lambda part, rows: encode(part, rows, notes), self.by_part(numbers))
         if not len(numbers):
             return None
         X = blocks[0]

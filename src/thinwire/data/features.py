@@ -38,6 +38,10 @@ class Features(ABC):
     def encode(self, part: Any, rows: np.ndarray, notes: list[str]) -> Any:
         """These rows, in this order, as an array or as CSR. `notes` gains what the whole file needed filled in."""
 
+    def encode_densely(self, part: Any, rows: np.ndarray, notes: list[str]) -> np.ndarray:
+        X = self.encode(part, rows, notes)
+        return X if isinstance(X, np.ndarray) else X.toarray()
+
     @property
     def known_columns(self) -> Sequence[str]:
         """The columns of the training table."""

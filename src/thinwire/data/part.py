@@ -42,6 +42,9 @@ class Part(ABC):
     def label_numbers(self, column: str | None) -> np.ndarray:
         """The labels as float64, with NaN where one is missing."""
 
+    def look_ahead(self) -> None:  # noqa: B027
+        """Work out now what training will ask whatever its settings, since a core is free."""
+
     def where(self, row: int) -> str:
         return f"{self.name}, row {row + 1}"
 

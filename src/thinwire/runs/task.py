@@ -18,8 +18,6 @@ from thinwire.runs.trained.model_file import LINEAR, Blueprint
 
 # A dense matrix with more entries than this, a gigabyte in float64, is kept in float32.
 LARGE = 1 << 27
-# Sparse training data with no more places than this is made dense, which needs no kernel compiled or loaded.
-SMALL = 1 << 18
 
 
 @dataclass
@@ -89,11 +87,7 @@ def _as_matrices(sets: dict[str, Rows | None], data: Dataset, blueprint: Bluepri
         "Use fewer features or classes, or more hosts.",
     )
 
-    def matrix(X: Any) -> Any:
-        small = not dense and sum(data.sizes) * width <= SMALL and X.shape[0] * width <= 8 * SMALL
-        return data.features.matrix(X.toarray() if small else X, dtype)
-
-    return {name: one and Rows(matrix(one.X), one.y) for name, one in sets.items()}
+    return {name: one and Rows(data.features.matrix(one.X, dtype), one.y) for name, one in sets.items()}
 
 
 def _problems(sets: dict[str, Rows | None], blueprint: Blueprint, l2: float, seed: int) -> dict[str, Problem | None]:

@@ -173,6 +173,9 @@ class Columns(Features):
             notes.append(f"New categories of {part.name}, counted as none: {joined(new)}.")
         return self._matrix(part.name, sources, rows, self.is_sparse if sparse is None else sparse)
 
+    def encode_densely(self, part: Table, rows: np.ndarray, notes: list[str]) -> np.ndarray:
+        return self.encode(part, rows, notes, sparse=False)  # which spares SciPy's import
+
     def _matrix(self, name: str, sources: list[np.ndarray], rows: np.ndarray, sparse: bool) -> Any:
         """Each row has one entry for each column, so its sparse form is known in advance."""
         shape, width = (len(rows), len(self.columns)), self.shape[0]

@@ -86,6 +86,9 @@ class Table(Part):
         self.sql.close()
         del self._database
 
+    def look_ahead(self) -> None:
+        _ = self.surveys
+
     def where(self, row: int) -> str:
         return f"{self.name}, line {self.line_of(row)}" if self.line_of else super().where(row)
 
