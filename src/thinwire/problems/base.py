@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -28,7 +29,7 @@ class Batch:
     def rows(self) -> list[slice] | list[np.ndarray]:
         if self.index is not None:
             return [line[:count] for line, count in zip(self.index, self.counts, strict=True)]
-        stops = np.cumsum(self.counts).tolist()
+        stops = accumulate(self.counts)
         return [slice(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
 
 

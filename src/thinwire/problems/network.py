@@ -1,6 +1,7 @@
 """Any nn.Module as an objective."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self
@@ -56,10 +57,7 @@ class Network(Differentiable):
             self.criterion, targets = loss or functional.cross_entropy, targets.long()
             self.labels = targets.cpu().numpy() if targets.ndim == 1 else None
         self.data = (inputs, targets)
-        self.chunk = max(
-            16,
-            CHUNK_VALUES // max(1, inputs.shape[1:].numel() if isinstance(inputs, Tensor) else inputs.shape[1]),
-        )
+        self.chunk = max(16, CHUNK_VALUES // max(1, math.prod(inputs.shape[1:])))
 
         saved = self.module.state_dict()
         self.buffer_names = [name for name, _ in self.module.named_buffers() if name in saved]

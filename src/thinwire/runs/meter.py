@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -45,7 +44,7 @@ class Meter:
     def row(self, step: int, seconds: float, x: Tensor, known: Mapping[str, Any], exact: bool) -> Row:
         """The same in every process, but for `seconds`. `known` is what the method has measured itself."""
         oracle, cluster = self.oracle, self.cluster
-        row: Row = {"step": step, **asdict(cluster.ledger)}
+        row: Row = {"step": step, **vars(cluster.ledger)}
         with cluster.logging():
             row |= self.work() | {"seconds": seconds}
             self.average_buffers()
