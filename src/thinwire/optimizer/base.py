@@ -62,9 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         raise NotImplementedError
 
-    @torch.optim.Optimizer.profile_hook_step
-    def _observed_step(self, closure: Callable[[], Any] | None) -> Any:
-        return self._step(closure)
+    _observed_step = torch.optim.Optimizer.profile_hook_step(lambda self, closure: self._step(closure))
 
     def _parameters(self) -> list[Tensor]:
         # A tied tensor may have been listed twice.

@@ -45,6 +45,7 @@ class LocalSteps(DistributedOptimizer):
     """
 
     _name = "local-steps"
+    _synchronized: bool  # whether no step has been taken since the start or `synchronize`
     _loaded: Tensor | None  # this rank's weights, from a load until the next step
 
     def __init__(
