@@ -27,7 +27,7 @@ Model = Annotated[
         metavar="NAME", help="linear, mlp, cnn, resnet18 or module:factory.  [default: cnn for images, else linear]"
     ),
 ]
-Compressor = Annotated[str | None, Option(metavar="SPEC", help="Such as topk:0.01 or none.  [default: topk:0.1]")]
+Compressor = Annotated[str | None, Option(metavar="SPEC", help="Such as topk:0.01 or none.  [default: the method's]")]
 Workers = Annotated[int | None, Option(metavar="N", help="Shards of the data.  [default: one for each process]")]
 Processes = Annotated[int | None, Option(metavar="P", help="Local processes that share the workers.  [default: 1]")]
 Split = Annotated[

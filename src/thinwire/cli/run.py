@@ -42,6 +42,7 @@ def run(
     """Train a model, and leave it in a folder with its metrics and a report."""
     given = {name: value for name, value in locals().items() if name not in ("sets", "out", "resume")}
     from thinwire.cli.progress import ProgressBar
+    from thinwire.runs.folder import Folder
     from thinwire.runs.job import Job, execute
     from thinwire.runs.settings import Settings
 
@@ -66,7 +67,7 @@ def run(
     if ending.wrote:
         from thinwire.report import write_report
 
-        report = ending.folder / "report.html"
+        report = Folder(ending.folder).report
         write_report([ending.folder], report)
         print(_account(ending.summary, report))
     if status in FAILURES:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Curves:
     """The charts of some contenders, each under the name that its line gets."""
 
     named: Mapping[str, Contender]
-    link: Link = field(default_factory=Link)
+    link: Link
     # The names in the order of their styles, where other charts must match.
     order: Sequence[str] = ()
 

@@ -1,4 +1,4 @@
-"""A chart as a figure file, for a paper."""
+"""A chart as a PDF file, for a paper."""
 
 import warnings
 from pathlib import Path
@@ -19,10 +19,9 @@ _LEGEND_LINE_INCHES = 0.17
 
 
 def save(chart: Chart, path: Path) -> None:
-    """The path's suffix names the format."""
     with rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        _figure(chart).savefig(path, dpi=110)
+        _figure(chart).savefig(path)
 
 
 def _figure(chart: Chart) -> Figure:

@@ -30,7 +30,7 @@ class Target:
         # Methods on whole shards all end at one accuracy, and differ in how fast they get to the minimum.
         on_batches = all(record.settings["batch"] is not None for record in results.records)
         measure = logged[0] if on_batches and logged[0].endswith("accuracy") else "loss"
-        sign = -1 if measure.endswith("accuracy") else 1
+        sign = _sign(measure)
         ends = [[sign * value for value in finals(one, measure)] for one in results.contenders]
         starts = [sign * value for one in results.records if (value := one.rows[0].get(measure)) is not None]
         middle = statistics.median_high([max(values) for values in ends if values] or starts or [0.0])
@@ -51,7 +51,7 @@ class Target:
 
     def reached(self, record: Record) -> dict[str, Any] | None:
         """The first logged row that meets the target."""
-        sign = -1 if self.measure.endswith("accuracy") else 1
+        sign = _sign(self.measure)
         rows = (row for row in record.rows if row.get(self.measure) is not None and row["loss"] is not None)
         return next((row for row in rows if sign * row[self.measure] <= sign * self.value), None)
 
@@ -94,3 +94,8 @@ def standing(contender: Contender, target: Target) -> dict[str, Any]:
     arrivals = [target.reached(record) for record in records]
     row |= {"target_measure": target.measure, "target": target.value, "reached": sum(map(bool, arrivals))}
     return row | {f"{cost}_to_target": median_cost([one[cost] if one else None for one in arrivals]) for cost in COSTS}
+
+
+def _sign(measure: str) -> int:
+    """Times this, lower is better."""
+    return -1 if measure.endswith("accuracy") else 1
