@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.sparse
+import scipy.sparse.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -198,6 +199,20 @@ def test_least_squares_blocks_hold_all_rows_so_that_one_step_solves_it(split):
     exact = np.linalg.solve(A.T @ A / 3000 + np.diag([0.01] * 300 + [0]), A.T @ y / 3000)
     result = thinwire.minimize(LeastSquares(X, y, 0.01), workers=3, split=split, steps=1)
     np.testing.assert_allclose(result.x, exact, atol=1e-4)
+
+
+def test_least_squares_takes_the_steps_of_preconditioned_cg_at_two_rounds_each():
+    X, y = data(features=12)
+    X = (X + 0.3 * np.roll(X, 1, axis=1)) * np.logspace(-1, 1, 12)
+    H, iterates = X.T @ X / 300 + 0.01 * np.eye(12), []
+    scipy.sparse.linalg.cg(H, X.T @ y / 300, M=np.diag(1 / H.diagonal()), callback=lambda x: iterates.append(x.copy()))
+    problem = LeastSquares(X, y, 0.01, intercept=False)
+    for steps in (1, 2, 3):
+        result = thinwire.minimize(problem, workers=2, hessian="diagonal", steps=steps)
+        x, last = iterates[steps - 1], result.history[-1]
+        np.testing.assert_allclose(result.x, x, atol=1e-10)
+        assert last["loss"] == pytest.approx(np.square(X @ x - y).mean() / 2 + 0.005 * x @ x, rel=1e-12)
+        assert last["rounds"] == 2 + 2 * steps
 
 
 def test_a_constant_diagonal_is_sent_once():

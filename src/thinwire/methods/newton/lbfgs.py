@@ -70,8 +70,12 @@ class LBFGS(FullBatchMethod):
         """The loss at a point, by one all-reduce, which leaves the gradient in `spare`."""
         return self.cluster.total(shards.evaluate(x, self.message))[0].item()
 
+    def interpolates(self) -> bool:
+        """Whether the loss is quadratic, so that one probe gives the minimum along a line, as in CG."""
+        return False
+
     def arrive(self) -> None:
-        """Called once x is the point last probed."""
+        """Called once x is the point that the search has found."""
 
     def step(self, oracle: ShardOracle) -> Outcome:
         outcome = super().step(oracle)
@@ -134,6 +138,9 @@ class LBFGS(FullBatchMethod):
         for left in reversed(range(MOST_TRIALS if -self.slope > noise else 3)):
             loss = self.probe(shards, torch.add(self.x, direction, alpha=size, out=point))
             slope = self.spare.dot(direction).item()
+            # A minimum beyond twice the probe would magnify the rounding of the old gradient, step after step.
+            if self.interpolates() and -self.slope > noise and self.slope / 2 <= slope and math.isfinite(loss + slope):
+                return self.interpolate(direction, point, size, loss, slope)
             lower = loss - self.loss <= DECREASE * size * self.slope and math.isfinite(slope)
             # Where rounding hides the decrease, the slope still shows it.
             level = loss - self.loss <= noise and abs(slope) <= -SLOPE * self.slope
@@ -149,6 +156,15 @@ class LBFGS(FullBatchMethod):
                 share = -low_slope * width / (2 * excess) if 0 < excess < math.inf else 0
                 size = low + width * min(max(share, 0.1 if left > MOST_TRIALS - 4 else 0.01), 0.5)
         return None
+
+    def interpolate(
+        self, direction: Tensor, point: Tensor, size: float, loss: float, slope: float
+    ) -> tuple[float, float, float]:
+        """Go from the last probe of a quadratic to the minimum along its line."""
+        share = self.slope / (self.slope - slope)
+        torch.add(self.x, direction, alpha=share * size, out=point)
+        self.spare.lerp_(self.gradient, 1 - share)
+        return share * size, max(share * loss + (1 - share) * (self.loss + size * self.slope / 2), 0.0), 0.0
 
     def remember(self, size: float, pairing: float) -> Tensor | None:
         """Store the step's secant pair if it shows positive curvature, and return its change of gradient."""

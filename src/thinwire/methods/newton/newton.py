@@ -102,6 +102,9 @@ class Newton(LBFGS):
         self._summary = message[end:] if due else None
         return message[0].item()
 
+    def interpolates(self) -> bool:
+        return self._quadratic and not self._full
+
     def arrive(self) -> None:
         summary, self._summary = self._summary, None
         if summary is not None and self._curvature is not None:
