@@ -19,7 +19,7 @@ PIECE = 1 << 16
 class Model(NamedTuple):
     """Scaled to a unit diagonal, so that the features' units do not matter."""
 
-    center: Tensor | None  # [features + 1, 1 or outputs]: the means about which the Hessian was taken
+    center: Tensor | None  # [features + 1, 1 or outputs]: the means that the Hessian is about, then zeros
     scale: Tensor  # one over the diagonal's root, [blocks, block size, 1]; with no factor, over the diagonal
     factor: Tensor | None  # the scaled blocks' Cholesky factors
 
@@ -57,7 +57,8 @@ class Curvature(ABC):
         problem = self.problem
         matrix = vector.view(-1, problem.outputs if isinstance(problem, Linear) else 1)
         if center is not None:
-            matrix[:-1].addcmul_(center[:-1], matrix[-1], value=-1)
+            intercepts = matrix[-1]
+            matrix.addcmul_(center, intercepts.clone(), value=-1)
         if factor is None:
             matrix *= scale
         else:
@@ -65,8 +66,10 @@ class Curvature(ABC):
             half = torch.linalg.solve_triangular(factor, sides.to(factor.dtype), upper=False)
             solved = torch.linalg.solve_triangular(factor.mT, half, upper=True) * scale
             matrix.copy_(solved.transpose(0, 1).reshape(matrix.shape))
-        if center is not None:
-            matrix[-1] -= sum((left * right).sum(0) for left, right in in_pieces(center, matrix))
+        if center is not None and center.shape[1] == 1:
+            intercepts -= matrix.T.mv(center[:, 0])
+        elif center is not None:
+            intercepts -= sum((left * right).sum(0) for left, right in in_pieces(center, matrix))
         if isinstance(problem, Linear) and problem.shift_invariant:
             matrix -= matrix.mean(1, keepdim=True)
 
