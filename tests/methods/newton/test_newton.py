@@ -168,8 +168,10 @@ def test_lbfgs_is_as_quick_as_scipys():
     assert next(row["rounds"] / 2 for row in history if row["loss"] < best * (1 + 1e-6)) <= 1.15 * theirs
 
 
+@pytest.mark.parametrize("long", [1, 1000])
 @pytest.mark.parametrize("memory", [1, 2, 5])
-def test_each_direction_is_that_of_the_dense_bfgs_update_of_the_pairs_kept(memory, monkeypatch):
+def test_each_direction_is_that_of_the_dense_bfgs_update_of_the_pairs_kept(memory, long, monkeypatch):
+    monkeypatch.setattr("thinwire.methods.newton.lbfgs.LONG", long)
     X, y = data()
     run = Run(Softmax(X * np.logspace(-1, 1, 6), y, 1e-3), [300], Settings.of(method="lbfgs", memory=memory))
     method, remember, pairs = run.method, run.method.remember, []

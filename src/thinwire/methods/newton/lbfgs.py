@@ -20,6 +20,8 @@ DECREASE, SLOPE = 1e-4, 0.9
 MOST_TRIALS = 30
 # With no `tol`, stop when the last eighth of the run has lowered the loss by less than this share.
 SETTLED = 3e-7
+# BLAS may give a product with a few long rows one thread only, so from this length a CPU takes them one by one.
+LONG = 1 << 16
 
 
 class LBFGS(FullBatchMethod):
@@ -199,17 +201,17 @@ class LBFGS(FullBatchMethod):
             if self.pairs <= self.slot:  # later slots hold no pair, and may never have been written
                 moves, changes, pairings, before = (ring[: self.slot] for ring in (moves, changes, pairings, before))
                 inverse = inverse[: self.slot, : self.slot]
-            overlaps = moves.mv(vector).double()
+            overlaps = _dots(moves, vector).double()
             if new_pair:
                 # Its y is the change of g, so the triangle's new column needs no further product.
                 column, newest = inverse.mv(overlaps - before), (self.slot - 1) % self.memory()
                 column[newest] = 1
                 torch.div(column, pairings[newest], out=inverse[:, newest])
             shares = inverse.mv(before.copy_(overlaps))
-            vector.addmv_(changes.T, shares.to(vector.dtype), alpha=-1)
+            _combine_(vector, 1, changes, -shares)
             self.precondition_(vector)
-            shares = inverse.T.mv(shares.mul_(pairings).sub_(changes.mv(vector), alpha=self.stretch))
-            vector.addmv_(moves.T, shares.to(vector.dtype), beta=self.stretch)
+            shares = inverse.T.mv(shares.mul_(pairings).sub_(_dots(changes, vector), alpha=self.stretch))
+            _combine_(vector, self.stretch, moves, shares)
         self.moves[self.slot] = vector
         self.slope = vector.dot(self.gradient).item()
 
@@ -228,3 +230,20 @@ class LBFGS(FullBatchMethod):
     def gained(self, steps: int) -> float:
         """How far the loss has fallen in so many steps; 0 if there have been fewer."""
         return self.losses[-steps].item() - self.loss if len(self.losses) >= steps else 0.0
+
+
+def _dots(ring: Tensor, vector: Tensor) -> Tensor:
+    if vector.numel() < LONG or not vector.is_cpu:
+        return ring.mv(vector)
+    return torch.stack([row.dot(vector) for row in ring])
+
+
+def _combine_(vector: Tensor, factor: float, ring: Tensor, shares: Tensor) -> None:
+    """vector = factor × vector + Σ share × row."""
+    if vector.numel() < LONG or not vector.is_cpu:
+        vector.addmv_(ring.T, shares.to(vector.dtype), beta=factor)
+        return
+    if factor != 1:
+        vector *= factor
+    for row, share in zip(ring, shares.tolist(), strict=True):
+        vector.add_(row, alpha=share)

@@ -66,8 +66,8 @@ class Curvature(ABC):
             half = torch.linalg.solve_triangular(factor, sides.to(factor.dtype), upper=False)
             solved = torch.linalg.solve_triangular(factor.mT, half, upper=True) * scale
             matrix.copy_(solved.transpose(0, 1).reshape(matrix.shape))
-        if center is not None and center.shape[1] == 1:
-            intercepts -= matrix.T.mv(center[:, 0])
+        if center is not None and matrix.shape[1] == 1:
+            intercepts -= vector.dot(center.view(-1))
         elif center is not None:
             intercepts -= sum((left * right).sum(0) for left, right in in_pieces(center, matrix))
         if isinstance(problem, Linear) and problem.shift_invariant:
