@@ -63,7 +63,7 @@ def sparse():
         what = f"sparse, {rows:,} × {width:,}, {classes} classes, C = {C:,}"
         X, y = inputs.documents(rows, width, 50, classes)
         yield (row := logistic(what, X, y, solvers, C))
-        if C > 1 and classes == 2:  # only a single worker drops and merges columns
+        if C > 1 and classes == 2:
             shared = thinwire.LogisticRegression(C, workers=4)
             yield row._replace(what=f"{row.what}, 4 workers", ours=quickest(partial(shared.fit, X, y)))
 

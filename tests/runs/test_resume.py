@@ -1,6 +1,5 @@
 """A checkpoint holds all that a run needs, and a folder knows which run it holds."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -51,18 +50,6 @@ def thinwire(*arguments):
 @pytest.fixture
 def arguments(tmp_path):
     return [*small_run(tmp_path), "--steps", 12, "--out", tmp_path / "out"]
-
-
-def test_a_setting_newer_than_the_stored_run_counts_as_its_default(arguments, tmp_path, capsys):
-    assert thinwire(*arguments) == 0
-    stored = json.loads((path := tmp_path / "out/run.json").read_text())
-    assert stored["identity"]["exchange"] == "all-gather"
-    for name in ("exchange", "p", "hessian_every", "replacement"):
-        del stored["identity"][name]
-    path.write_text(json.dumps(stored))
-    assert thinwire(*arguments, "--resume", "--set", "hessian_every=2") == 2
-    assert "hessian_every was 1 and is now 2" in capsys.readouterr().err
-    assert thinwire(*arguments, "--resume", "--steps", 15) == 0
 
 
 def test_other_data_is_refused(arguments, tmp_path, capsys):

@@ -134,18 +134,10 @@ class Optimizer(DistributedOptimizer):
         self._oracle.forget()
         self._passes.plain = self._passes.ours = False
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Exchange and move. All ranks must call this equally often. Returns the closure's loss."""
-        # PyTorch's wrapper for hooks and the profiler costs a fifth of a small model's step.
-        return self._observed_step(closure) if hooks.is_observed(self) else self._step(closure)
-
-    step.hooked = True  # type: ignore[attr-defined]
-
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._follow_parameters()
         losses = self._run_closure(closure)
-        if hasattr(self, "grad_scale"):
-            self._unscale()
+        self._unscale()
         apart = self._weights.read()
         if not self._agreed:
             self._agree()
@@ -166,8 +158,6 @@ class Optimizer(DistributedOptimizer):
             self._skips.add()
         self._unfuser.wanted = self._wants_product()
         return losses[0] if losses else None
-
-    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def average_buffers(self) -> None:
         """Give all ranks the mean of their running statistics, such as BatchNorm's. Call it on every rank."""

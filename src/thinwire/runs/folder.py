@@ -62,10 +62,8 @@ class Folder:
             return False
         return bool(set(launchers) & set(self._read("run.json").get("launchers", ())))
 
-    def require_same_run(self, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        """A setting that is newer than the stored run counts as having been its default."""
-        asked, assumed = json.loads(to_json([identity, defaults]))
-        stored = assumed | self._read("run.json")["identity"]
+    def require_same_run(self, identity: Mapping[str, Any]) -> None:
+        asked, stored = json.loads(to_json(identity)), self._read("run.json")["identity"]
         differences = [
             f"{name} was {stored.get(name)!r} and is now {asked.get(name)!r}"
             for name in asked | stored

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -86,16 +86,6 @@ class Plan:
             "replacement": self.settings.replacement,
             "seed": self.settings.seed,
             **asdict(self.options),
-        }
-
-    def defaults(self, choices: Mapping[str, Any]) -> dict[str, Any]:
-        """The identity's settings had none been given, with the method's `choices` for those that were left to it."""
-        declared = {entry.name: entry.default for owner in (Settings, self.options) for entry in fields(owner)}
-        declared |= self.entry.defaults
-        return {
-            name: choices.get(name, value) if value == declared[name] else declared[name]
-            for name, value in self.identity().items()
-            if declared.get(name, MISSING) is not MISSING
         }
 
     def _require_memory(self, x: torch.Tensor, local: int) -> None:

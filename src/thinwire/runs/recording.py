@@ -43,7 +43,7 @@ def record(job: Job, observer: Observer) -> Ending:
             if not resume:
                 folder.require_free()
             elif leads and folder.holds_a_run():
-                folder.require_same_run(identity, run.plan.defaults(run.method.choices()))
+                folder.require_same_run(identity)
 
         group.together(claim)
         if job.series and (summary := _summary_if_ended(folder, group)):
