@@ -1,26 +1,18 @@
 """Every compressor by name."""
 
-from collections.abc import Callable
-
 from thinwire.compress.base import Compressor
-from thinwire.compress.identity import Identity
-from thinwire.compress.lowrank import LowRank
-from thinwire.compress.randk import RandK
-from thinwire.compress.rounding import QSGD, Natural
-from thinwire.compress.sign import Sign
-from thinwire.compress.topk import TopK
 from thinwire.errors import InputError, unknown
 from thinwire.options import number_in, resolve
 
-# Each builds its compressor from the words that follow its name in a spec.
-COMPRESSORS: dict[str, Callable[..., Compressor]] = {
-    "none": Identity.parse,
-    "topk": TopK.parse,
-    "randk": RandK.parse,
-    "sign": Sign.parse,
-    "qsgd": QSGD.parse,
-    "natural": Natural.parse,
-    "lowrank": LowRank.parse,
+# Each class's `parse` takes the words that follow its name in a spec. By reference, so that dense runs need no numba.
+COMPRESSORS = {
+    "none": "thinwire.compress.identity:Identity",
+    "topk": "thinwire.compress.topk:TopK",
+    "randk": "thinwire.compress.randk:RandK",
+    "sign": "thinwire.compress.sign:Sign",
+    "qsgd": "thinwire.compress.rounding:QSGD",
+    "natural": "thinwire.compress.rounding:Natural",
+    "lowrank": "thinwire.compress.lowrank:LowRank",
 }
 
 
@@ -32,7 +24,7 @@ def compressor(spec: str | Compressor) -> Compressor:
         raise InputError(f"A compressor is a spec such as 'topk:0.1' or a Compressor, not {spec!r}.")
     name, *words = spec.split(":")
     if name in COMPRESSORS:
-        return COMPRESSORS[name](*words)
+        return resolve(COMPRESSORS[name], "compressor").parse(*words)
     if not words or not words[0].isidentifier():
         raise unknown("compressor", name, [*COMPRESSORS, "module:name"])
     return _own(f"{name}:{words[0]}", words[1:])

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinwire import kernels
 from thinwire.problems.base import Derivatives
 
 # The kernel's tiles need AVX-512's registers. Elsewhere vmap batches the workers.
@@ -65,6 +64,7 @@ def differentiate(
     out: Derivatives,
 ) -> None:
     """Fill in `out` for workers that have `counts` of the `rows` each, in order."""
+    from thinwire import kernels
     from thinwire.problems import perceptron_kernels
 
     def flat(tensor: Tensor | None) -> np.ndarray:
