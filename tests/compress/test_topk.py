@@ -50,6 +50,14 @@ def test_threads_change_nothing(kind, three_threads):
     assert torch.equal(codec.encode(vector), message)
 
 
+@given(st.data(), st.sampled_from([32, 64]))
+def test_any_floats_are_chosen_as_a_stable_sort_would(data, width):
+    entries = data.draw(st.lists(st.floats(width=width, allow_nan=False), min_size=1, max_size=200))
+    row, k = np.array(entries, f"float{width}"), data.draw(st.integers(1, len(entries)))
+    indices, _ = Selector([(0, len(row), k)]).select(row[None], None)
+    assert indices[0].tolist() == sorted(np.argsort(-abs(row), kind="stable")[:k])
+
+
 @pytest.mark.parametrize("factor", [1e3, 1e-3])
 def test_a_misleading_sample_changes_nothing(factor):
     vector = torch.randn(100_000)

@@ -15,42 +15,68 @@ ONE = np.uint64(1)
 
 
 @kernel
-def magnitudes(stack: np.ndarray, minus: np.ndarray, start: int, keys: np.ndarray) -> None:
-    """Zeros get distinct negative keys, since NumPy partitions many equal ones fifty times more slowly."""
+def choose(
+    stack: np.ndarray,
+    minus: np.ndarray,
+    start: int,
+    k: int,
+    keys: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    column: int,
+) -> None:
+    """Copy out each row's k largest to `column` on. `keys` is scratch, as long as the stretch to choose from."""
     for row in range(len(stack)):
-        a, b, out = stack[row, start:], minus[row, start:], keys[row]
+        a, b = stack[row, start:], minus[row, start:]
         if minus.size:
-            for i in range(len(out)):
-                out[i] = magnitude(a[i] - b[i]) or ~(i & 0xFFFFFFF)
+            for i in range(len(keys)):
+                keys[i] = magnitude(a[i] - b[i])
         else:
-            for i in range(len(out)):
-                out[i] = magnitude(a[i]) or ~(i & 0xFFFFFFF)
+            for i in range(len(keys)):
+                keys[i] = magnitude(a[i])
+        threshold, ties = _cutoff(keys, k)
+        where, what = indices[row, column : column + k], values[row, column : column + k]
+        collect(stack[row], minus[row], start, start + len(keys), threshold, ties, where, what)
 
 
 @kernel
-def shortlist(keys: np.ndarray, groups: int) -> int:
-    """Move each row's largest keys, at least `groups` of them, to its end, and return the most that a row moved.
+def _cutoff(keys: np.ndarray, k: int) -> tuple[int, int]:
+    """The k largest keys are those above the first number, and at most the second number of those at it.
 
-    A row is dealt into that many groups, and the keys that reach the lowest of their maxima are moved.
+    It is a search by counting, which moves nothing. NumPy's partition takes up to ten times as long on Zen 4.
     """
-    tops, longest = np.empty(groups, keys.dtype), 0
-    for row in range(len(keys)):
-        line = keys[row]
-        for j in range(groups):
-            tops[j] = line[j]
-        for base in range(groups, len(line) - groups + 1, groups):
-            dealt = line[base:]
-            for j in range(groups):
-                tops[j] = max(tops[j], dealt[j])
-        bound, end = tops[0], len(line)
-        for j in range(groups):
-            bound = min(bound, tops[j])
-        for i in range(len(line) - 1, -1, -1):
-            if line[uint64(i)] >= bound:
-                end -= 1
-                line[i], line[end] = line[end], line[i]
-        longest = max(longest, len(line) - end)
-    return longest
+    top = keys[0]
+    for i in range(len(keys)):
+        top = max(top, keys[i])
+    # So many keys reach `low`, and so many are above `high`.
+    low, high, reaching_low, above = int64(0), int64(top), len(keys), 0
+    stride, probes = int64(1) << (23 if keys.itemsize == 4 else 52), 0  # a factor of two in magnitude
+    while reaching_low > k and low < high:
+        step = (high - low) // 2 + 1
+        if not low:  # the cutoff is seldom far below the top
+            step, stride = max(step, high - stride), 2 * min(stride, 1 << 61)
+        elif above and probes % 3:  # every third probe halves the range, whatever the keys are
+            step = int64((high - low) * ((reaching_low - k) / (reaching_low - above)))
+        probe, probes = low + min(max(step, 1), high - low), probes + 1
+        count = _count(keys, probe)
+        if count >= k:
+            low, reaching_low = probe, count
+        else:
+            high, above = probe - 1, count
+    return low, k - above
+
+
+@kernel
+def _count(keys: np.ndarray, least: int) -> int:
+    """In the keys' own width, which fills the vector registers."""
+    narrow = keys.dtype.type
+    bound, total = narrow(least), 0
+    for first in range(0, len(keys), 1 << 30):
+        piece, count = keys[first : first + (1 << 30)], narrow(0)
+        for i in range(len(piece)):
+            count = narrow(count + (piece[i] >= bound))
+        total += count
+    return total
 
 
 @kernel
@@ -78,29 +104,9 @@ def collect(
 
 
 @kernel
-def take(
-    stack: np.ndarray,
-    minus: np.ndarray,
-    start: int,
-    keys: np.ndarray,
-    k: int,
-    labels: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    column: int,
-) -> None:
-    """Copy out each row's k largest, given its magnitudes partitioned about the kth largest."""
-    length = keys.shape[1]
-    for row in range(len(stack)):
-        largest = keys[row, length - k :]
-        threshold, ties = max(largest[0], 0), 0
-        for j in range(k):
-            ties += largest[j] <= threshold
-        where, what = indices[row, column : column + k], values[row, column : column + k]
-        collect(stack[row], minus[row], start, start + length, int64(threshold), int64(ties), where, what)
-        if labels.size:
-            for j in range(k):
-                where[j] = labels[uint64(where[j])]
+def relabel(indices: np.ndarray, labels: np.ndarray) -> None:
+    for j in range(len(indices)):
+        indices[j] = labels[uint64(indices[j])]
 
 
 @kernel

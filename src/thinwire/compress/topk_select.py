@@ -16,8 +16,6 @@ from thinwire.compress.scratch import Scratch
 SHORTEST_SAMPLED = 1 << 15
 LARGEST_SAMPLED_SHARE = 0.3
 LARGEST_SAMPLE = 1 << 15
-# Short rows are chosen from together, this many entries at a time, which stays in the cache.
-BLOCK = 1 << 17
 
 
 class Selector:
@@ -44,13 +42,8 @@ class Selector:
                         stack[line], minus[line], start, stop, indices[line, place], values[line, place]
                     ):
                         self._exactly(stack[line], minus[line], start, stop, k, indices[line], values[line], column)
-            elif rows * length <= BLOCK:
-                self._exactly(stack, minus, start, stop, k, indices, values, column)
             else:
-                together = max(1, BLOCK // length)
-                for row in range(0, rows, together):
-                    block = slice(row, row + together)
-                    self._exactly(stack[block], minus[block], start, stop, k, indices[block], values[block], column)
+                self._exactly(stack, minus, start, stop, k, indices, values, column)
             column += k
         return indices, values
 
@@ -64,25 +57,10 @@ class Selector:
         indices: np.ndarray,
         values: np.ndarray,
         column: int,
-        labels: np.ndarray | None = None,
     ) -> None:
-        """Fill k columns from `column` on. An entry's index is its position, or its label if there are any."""
-        keys = self._keys.room(len(stack), stop - start, np.empty, _KEY_TYPES[stack.itemsize])
-        topk_kernels.magnitudes(stack, minus, start, keys)
-        groups = -(-k // 64) * 64  # whole vector registers
-        contenders = keys[:, -topk_kernels.shortlist(keys, groups) :] if 32 * groups <= stop - start else keys
-        contenders.partition(-k, axis=1)
-        topk_kernels.take(
-            stack,
-            minus,
-            start,
-            keys,
-            k,
-            indices[0, :0] if labels is None else labels,
-            indices,
-            values,
-            column,
-        )
+        """Fill k columns from `column` on."""
+        keys = self._keys.room(1, stop - start, np.empty, _KEY_TYPES[stack.itemsize])[0]
+        topk_kernels.choose(stack, minus, start, k, keys, indices, values, column)
 
     def _by_sample(
         self,
@@ -121,7 +99,8 @@ class Selector:
             found_at[0, total : total + count] = found_at[part, :count]
             found[0, total : total + count] = found[part, :count]
             total += count
-        self._exactly(found[:1], found[:1, :0], 0, total, k, indices, values, 0, found_at[0])
+        self._exactly(found[:1], found[:1, :0], 0, total, k, indices, values, 0)
+        topk_kernels.relabel(indices[0], found_at[0])
         return True
 
     def _sample(self, length: int) -> np.ndarray:
