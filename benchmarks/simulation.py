@@ -7,6 +7,7 @@ python -m benchmarks.simulation memory METHOD
 import argparse
 import resource
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,24 +52,25 @@ def digits(copies: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(X / 16, dtype=torch.float32).repeat(copies, 1), torch.tensor(y).repeat(copies)
 
 
-def simulation(problem: Problem, method: str, workers: int, steps: int = 10_000) -> Run:
+def simulation(problem: Problem, method: str, workers: int, steps: int = 10_000, **options: str) -> Run:
     sizes = [len(shard) for shard in np.array_split(np.arange(problem.rows), workers)]
-    return Run(problem, sizes, Settings.of(method=method, batch=BATCH, steps=steps))
+    return Run(problem, sizes, Settings.of(method=method, batch=BATCH, steps=steps, **options))
 
 
 def speed(a9a: str, workers: int = 100) -> None:
-    print("problem                parameters  method     loop ms  thinwire ms  speed-up")
+    """The loop computes the all-gather's iterates. The default exchange may be the flat one, which does more."""
+    print("problem                parameters  method     loop ms   all-gather: ms, speed-up    default: ms, speed-up")
     for name, problem, plain in cases(a9a):
         for method in ("hes", "ef21-sgdm"):
-            run, loop = simulation(problem, method, workers), PlainLoop(method, *plain, workers)
+            runs = {way: simulation(problem, method, workers, exchange=way) for way in ("all-gather", "auto")}
+            steps = {way: partial(run.method.step, run.oracle) for way, run in runs.items()}
             # Enough calls that laying out batches, which happens every 64 steps, is paid for.
             calls = 16 if len(problem.x0) < 10_000 else 2
-            seconds = race({"loop": loop.step, "ours": lambda run=run: run.method.step(run.oracle)}, 5, calls)
-            ratio = seconds["loop"] / seconds["ours"]
-            print(
-                f"{name:<21}  {len(problem.x0):10,}  {method:<9}  {1e3 * seconds['loop']:7.1f}  "
-                f"{1e3 * seconds['ours']:11.2f}  {ratio:7.1f}x  {verdict(ratio >= SPEED_UP)}"
-            )
+            seconds = race(steps | {"loop": PlainLoop(method, *plain, workers).step}, 5, calls)
+            loop = seconds.pop("loop")
+            cells = [f"{1e3 * s:8.2f} {loop / s:5.1f}x {verdict(loop / s >= SPEED_UP):<8}" for s in seconds.values()]
+            chosen = runs["auto"].method.choices()["exchange"]
+            print(f"{name:<21}  {len(problem.x0):10,}  {method:<9}  {1e3 * loop:7.1f}", *cells, chosen, sep="  ")
 
 
 def memory(method: str, hidden: int, workers: int = 1000) -> None:
