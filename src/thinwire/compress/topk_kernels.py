@@ -49,14 +49,14 @@ def _cutoff(keys: np.ndarray, k: int) -> tuple[int, int]:
     for i in range(len(keys)):
         top = max(top, keys[i])
     # So many keys reach `low`, and so many are above `high`.
-    low, high, reaching_low, above = int64(0), int64(top), len(keys), 0
-    stride, probes = int64(1) << (23 if keys.itemsize == 4 else 52), 0  # a factor of two in magnitude
+    low, high, reaching_low, above = 0, int(top), len(keys), 0
+    stride, probes = 1 << (23 if keys.itemsize == 4 else 52), 0  # a factor of two in magnitude
     while reaching_low > k and low < high:
         step = (high - low) // 2 + 1
         if not low:  # the cutoff is seldom far below the top
             step, stride = max(step, high - stride), 2 * min(stride, 1 << 61)
         elif above and probes % 3:  # every third probe halves the range, whatever the keys are
-            step = int64((high - low) * ((reaching_low - k) / (reaching_low - above)))
+            step = int((high - low) * ((reaching_low - k) / (reaching_low - above)))
         probe, probes = low + min(max(step, 1), high - low), probes + 1
         count = _count(keys, probe)
         if count >= k:
