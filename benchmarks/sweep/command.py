@@ -127,7 +127,7 @@ def logging():
 
 @cache
 def network_run(rows, side):
-    return watched(f"a CNN on {rows:,} images", image_file(rows, side))
+    return min(watched(f"a CNN on {rows:,} images", image_file(rows, side)) for _ in range(2))
 
 
 def networks():
@@ -136,7 +136,7 @@ def networks():
         ours, steps, overhead = network_run(rows, side)
         # Without the layer that only changes the layout, so that the peer need not import thinwire.
         torch.save(cnn((1, side, side), 10)[1:], network := fresh())
-        theirs = seconds(*SCRIPT, "fit_images", image_file(rows, side), network, fresh(), steps)
+        theirs = min(seconds(*SCRIPT, "fit_images", image_file(rows, side), network, fresh(), steps) for _ in range(2))
         yield Row(
             f"`run`, a CNN on {rows:,} images of {side} × {side}", ours, "the same steps in plain PyTorch", theirs
         )
