@@ -36,10 +36,12 @@ class ProgressBar(Observer):
         if self.live:
             self.bar.start()
         self.shown = time.monotonic()
-        self.began = (run.step, self.shown)
+        self.began: tuple[int, float] | None = None
 
     def step(self, run: "Run") -> None:
         now = time.monotonic()
+        if self.began is None:  # the first row measures all the data, which says nothing of the steps' pace
+            self.began, self.shown = (run.step, now), now
         if now - self.shown < (REDRAW_SECONDS if self.live else LINE_SECONDS):
             return
         from rich.filesize import decimal
