@@ -20,7 +20,7 @@ HOOKS = {"hook": "topk:0.01", "hook-tensor": "topk:0.01:tensor"}
 # Without a rate, hes starts from 1. AdamW's own default is 1e-3.
 RUNS = [
     *(f"dense:{lr}" for lr in (7e-5, 1.5e-4, 3e-4)),
-    "local-steps:1.5e-4",
+    *(f"local-steps:{lr}" for lr in (1.5e-4, 3e-4)),
     *(f"hook:{lr}" for lr in (1e-4, 1.5e-4, 3e-4, 1e-3)),
     *(f"hook-tensor:{lr}" for lr in (2e-4, 3e-4)),
     "hes:0.15",
